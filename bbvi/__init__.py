@@ -1,0 +1,1 @@
+"""Variational inference that needs no tuning and says when it is wrong."""

@@ -1,0 +1,85 @@
+"""The user's data as named columns, before any model has looked at it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bbvi.errors import InputError
+
+CHUNK_CELLS = 2**21
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns with rows on their first axis, in memory or memory-mapped.
+
+    A numeric column has any numeric dtype and any trailing shape, with NaN for a missing cell.
+    A text column holds integer codes into its sorted ``levels``, with -1 for a missing cell.
+    """
+
+    columns: dict[str, Any]
+    levels: dict[str, list[str]] = field(default_factory=dict)
+    constants: dict[str, Any] = field(default_factory=dict)  # entries of a dict that have no rows
+    faults: dict[str, str] = field(default_factory=dict)  # why a column cannot be used as it stands
+    notes: tuple[str, ...] = ()  # what reading skipped or assumed, to be shown to the user
+
+    def __len__(self) -> int:
+        return next((column.shape[0] for column in self.columns.values()), 0)
+
+    def find(self, name: str) -> str:
+        """The column that ``name`` means, despite case and outer spaces; it is fit for use."""
+        name = str(name)
+        folded = {column: column.strip().casefold() for column in self.columns}
+        matches = [name] if name in folded else [c for c in folded if folded[c] == name.strip().casefold()]
+        if len(matches) > 1:
+            raise InputError(f"Column {name!r} could mean any of {matches}; give the exact name.")
+        if not matches:
+            close = difflib.get_close_matches(name.casefold(), folded.values(), cutoff=0.6)
+            similar = [column for column in folded if folded[column] in close]
+            hint = f"Did you mean one of {similar}?" if similar else f"The columns are {list(folded)[:30]}."
+            raise InputError(f"There is no column {name!r}. {hint}")
+        if matches[0] in self.faults:
+            raise InputError(self.faults[matches[0]])
+        return matches[0]
+
+    def select(self, names: Sequence[str]) -> Table:
+        """The named columns alone, under the names given."""
+        found = {name: self.find(name) for name in names}
+        return replace(
+            self,
+            columns={name: self.columns[column] for name, column in found.items()},
+            levels={name: self.levels[column] for name, column in found.items() if column in self.levels},
+            faults={},
+        )
+
+    def take(self, rows: slice | np.ndarray) -> Table:
+        return replace(self, columns={name: column[rows] for name, column in self.columns.items()})
+
+    def chunks(self) -> Iterator[Table]:
+        """Consecutive runs of rows, each small enough to copy freely."""
+        width = sum(int(np.prod(column.shape[1:])) for column in self.columns.values())
+        size = max(1, CHUNK_CELLS // max(1, width))
+        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def flat(self) -> Table:
+        """The table with each matrix column ``x`` split into views ``x1``, ``x2``, ..."""
+        columns = {}
+        for name, column in self.columns.items():
+            if column.ndim == 1:
+                columns[name] = column
+            else:
+                matrix = column.reshape(len(self), -1)
+                columns.update({f"{name}{j + 1}": matrix[:, j] for j in range(matrix.shape[1])})
+        return replace(self, columns=columns)
+
+    def missing(self, name: str) -> np.ndarray:
+        """For each row, whether any of its cells in this column is missing."""
+        column = self.columns[name]
+        if name in self.levels:
+            return column < 0
+        return np.isnan(column).any(axis=tuple(range(1, column.ndim)))
