@@ -1,0 +1,1 @@
+"""Accuracy, time and memory of bbvi beside its peers. Run with `python -m benchmarks`."""

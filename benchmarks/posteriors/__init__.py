@@ -1,0 +1,5 @@
+"""Twelve posteriordb posteriors, fitted by bbvi and its peers and scored against long MCMC runs."""
+
+from benchmarks.posteriors.problems import NAMES, Problem, load
+
+__all__ = ["NAMES", "Problem", "load"]
