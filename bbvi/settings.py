@@ -1,0 +1,69 @@
+"""The keywords of a fit. ``None`` and ``"auto"`` leave the choice to bbvi."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from bbvi.errors import InputError
+
+CHOICES = {
+    "inference": ("auto", "blackbox", "cavi", "svi", "em"),
+    "family": ("auto", "mean_field", "full_rank", "low_rank", "structured", "flow", "encoder"),
+    "estimator": ("auto", "reparam", "score"),
+    "objective": ("elbo", "iwae"),
+}
+LEAST_COUNTS = {"seed": 0, "batch_size": 1, "max_steps": 1, "max_epochs": 1, "rank": 1, "draws": 1}
+UPPER_LIMITS = {"validation": 1.0, "kl_weight": math.inf}
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    inference: str = "auto"
+    family: str = "auto"
+    estimator: str = "auto"
+    objective: str = "elbo"
+    batch_size: int | None = None
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    early_stopping: bool | None = None
+    validation: float | None = None  # share of rows held out
+    kl_weight: float = 1.0
+    draws: int | None = None  # from q, in each step
+    rank: int | None = None  # of family=low_rank
+    encoder: Any = None  # the user's network for family=encoder
+    optimizer: Callable[..., Any] | None = None  # parameters -> torch optimiser
+
+    def __post_init__(self) -> None:
+        for name, options in CHOICES.items():
+            if getattr(self, name) not in options:
+                raise InputError(f"{name}={getattr(self, name)!r} is not one of {', '.join(options)}.")
+        for name, value in self.given().items():
+            least, limit = LEAST_COUNTS.get(name), UPPER_LIMITS.get(name)
+            if least is not None and not (_is(value, Integral) and value >= least):
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+            if limit is not None and not (_is(value, Real) and 0 <= value < limit):
+                raise InputError(f"{name} must be a number from 0 to below {limit:g}, not {value!r}.")
+        if self.early_stopping not in (None, True, False):
+            raise InputError(f"early_stopping must be true or false, not {self.early_stopping!r}.")
+
+    @classmethod
+    def of(cls, **keywords: Any) -> Settings:
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - set(known):
+            similar = difflib.get_close_matches(name, known) or known
+            raise InputError(f"There is no setting {name!r}. Did you mean one of {similar}?")
+        return cls(**keywords)
+
+    def given(self) -> dict[str, Any]:
+        """The settings that differ from their defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+def _is(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
