@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.read import read_table
 from bbvi.data.table import Table
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Model(nn.Module):
     observed: str | None = None  # the batch's entry that `forward`'s distribution is over
     dtype = torch.float64
     family = "auto"  # the family that family=auto stands for
+    explicit_locals = False  # set by an encoder: declare the locals that would otherwise be summed out
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__()
@@ -50,6 +52,9 @@ class Model(nn.Module):
         return None
 
     # From a table to batches
+
+    def read(self, source: Any, **options: Any) -> Table:
+        return read_table(source, rows_of=self.observed, **options)
 
     def learn(self, table: Table) -> dict[str, Any]:
         """Check the training data, and return all that must be remembered of it."""
