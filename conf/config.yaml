@@ -1,0 +1,41 @@
+# null leaves the choice to bbvi. docs/configuration.md describes every key.
+defaults:
+  - _self_
+  - application
+  - model: gmm
+  - likelihood: auto
+  - inference: auto
+  - family: auto
+  - estimator: auto
+  - objective: elbo
+  - optimizer: auto
+
+data:
+  path: null # the model's example data
+  columns: null
+  text: null
+  validation: null
+  encoding: null
+  delimiter: null
+  decimal: null
+  header: null
+  sheet: null
+  missing: null
+
+seed: 0
+batch_size: null
+max_steps: null
+max_epochs: null
+early_stopping: null
+kl_weight: 1.0
+draws: null
+
+trainer: # any argument of Lightning's Trainer
+  accelerator: null
+  devices: null
+  num_nodes: null
+
+checkpoint:
+  every_steps: null
+resume: null
+report: true

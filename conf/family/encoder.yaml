@@ -1,0 +1,2 @@
+name: encoder
+source: null # file.py:name of your own network from rows to features

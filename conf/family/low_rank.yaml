@@ -1,0 +1,2 @@
+name: low_rank
+rank: null

@@ -1,0 +1,2 @@
+_target_: torch.optim.RMSprop
+lr: 0.01
