@@ -1,0 +1,29 @@
+"""Normal noise around the predictor."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+from torch.distributions import Distribution, HalfNormal, Normal
+
+from bbvi.core.latent import Latent
+from bbvi.likelihoods.base import Lean, built_in
+
+
+class LeanNormal(Lean):
+    def build(self) -> Distribution:
+        return Normal(self.predictor, *self.parameters)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        (sigma,) = self.parameters
+        residual = self.predictor - value
+        return residual * residual * (-0.5 / (sigma * sigma)) - (sigma * math.sqrt(2 * math.pi)).log()
+
+
+@built_in("identity")
+def normal(
+    latent: Latent, predictor: Tensor, *, unit: Tensor | float = 1.0, sigma_prior: float = 2.5
+) -> Distribution:
+    """y ~ N(predictor, σ), with σ half-normal of scale ``sigma_prior`` times the data's sd, ``unit``."""
+    return LeanNormal(predictor, latent("sigma", HalfNormal(sigma_prior * unit), init=unit))
