@@ -25,7 +25,7 @@ class Table:
     columns: dict[str, Any]
     levels: dict[str, list[str]] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)  # entries of a dict that have no rows
-    faults: dict[str, str] = field(default_factory=dict)  # why a column cannot be used as it stands
+    faults: dict[str, str] = field(default_factory=dict)  # why a column is unusable, or was left out
     notes: tuple[str, ...] = ()  # what reading skipped or assumed, to be shown to the user
 
     def __len__(self) -> int:
@@ -34,7 +34,7 @@ class Table:
     def find(self, name: str) -> str:
         """The column that ``name`` means, despite case and outer spaces; it is fit for use."""
         name = str(name)
-        folded = {column: column.strip().casefold() for column in self.columns}
+        folded = {column: column.strip().casefold() for column in [*self.columns, *self.faults]}
         matches = [name] if name in folded else [c for c in folded if folded[c] == name.strip().casefold()]
         if len(matches) > 1:
             raise InputError(f"Column {name!r} could mean any of {matches}; give the exact name.")
@@ -68,18 +68,27 @@ class Table:
 
     def flat(self) -> Table:
         """The table with each matrix column ``x`` split into views ``x1``, ``x2``, ..."""
-        columns = {}
+        columns, faults = {}, dict(self.faults)
         for name, column in self.columns.items():
             if column.ndim == 1:
                 columns[name] = column
-            else:
-                matrix = column.reshape(len(self), -1)
-                columns.update({f"{name}{j + 1}": matrix[:, j] for j in range(matrix.shape[1])})
-        return replace(self, columns=columns)
+                continue
+            matrix = column.toarray() if hasattr(column, "toarray") else column.reshape(len(self), -1)
+            parts = {f"{name}{j + 1}": matrix[:, j] for j in range(matrix.shape[1])}
+            if clashes := sorted(parts.keys() & self.columns.keys()):
+                raise InputError(
+                    f"The matrix {name!r} has parts named like the columns {clashes}; rename it."
+                )
+            columns.update(parts)
+            if name in faults:
+                faults.update(dict.fromkeys(parts, faults[name]))
+        return replace(self, columns=columns, faults=faults)
 
     def missing(self, name: str) -> np.ndarray:
         """For each row, whether any of its cells in this column is missing."""
         column = self.columns[name]
         if name in self.levels:
             return column < 0
+        if hasattr(column, "toarray"):  # a sparse matrix has zeros, never gaps
+            return np.zeros(len(self), bool)
         return np.isnan(column).any(axis=tuple(range(1, column.ndim)))
