@@ -1,0 +1,118 @@
+"""From posterior draws to predictions, for any model callable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Categorical, constraints
+
+from bbvi.core.latent import Given, Latent, Values
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.torch_state import scope, seeded
+
+ModelCallable = Callable[[Latent, Batch], Any]
+
+FEWEST_DRAWS, MOST_DRAWS = 100, 2000
+TOTAL_CELLS = 2**24  # draws × rows for a whole table, as long as that leaves the fewest draws
+CHUNK_CELLS = 2**20
+INTERVAL = {"q05": 0.05, "q95": 0.95}
+
+
+def draws_for(rows: int) -> int:
+    """How many posterior draws to spend on predicting so many rows."""
+    return int(np.clip(TOTAL_CELLS // max(rows, 1), FEWEST_DRAWS, MOST_DRAWS))
+
+
+def predictions(model: ModelCallable, draws: Values, data: Dataset) -> Iterator[dict[str, np.ndarray]]:
+    """`intervals` for consecutive runs of the data's rows. Locals that ``draws`` lacks follow their prior."""
+    draws = {name: value.to(data.device) for name, value in draws.items()}
+    for batch in data.chunks(max(1, CHUNK_CELLS // _count(draws)), sharded=False):
+        with scope(data.encoding.dtype, data.device):
+            columns = intervals(model, draws, batch, seed=batch.rows.start)  # type: ignore[union-attr]
+        yield columns
+
+
+def intervals(model: ModelCallable, draws: Values, batch: Batch, seed: int = 0) -> dict[str, np.ndarray]:
+    """``prediction``, the mean response, with ``q05`` and ``q95`` of a new observation.
+
+    For a 0/1 response, and one that cannot be sampled, the interval is that of the mean. A class has
+    ``probabilities`` (rows, classes) instead. The result is empty if the model offers only `log_prob`.
+    """
+    found = simulate(model, draws, batch, seed, replicate=False)
+    if "probabilities" in found:
+        return {"probabilities": found["probabilities"].mean(0).cpu().numpy()}
+    if not found:
+        return {}
+    spread = np.ascontiguousarray(found.get("sample", found.get("mean")).movedim(0, -1).cpu())  # type: ignore[union-attr]
+    spread.sort(-1)
+    mean = found["mean"].mean(0).cpu().numpy() if "mean" in found else spread.mean(-1)
+    columns = {"prediction": np.where(np.isfinite(mean), mean, _quantile(spread, 0.5))}
+    return columns | {name: _quantile(spread, share) for name, share in INTERVAL.items()}
+
+
+def simulate(
+    model: ModelCallable, draws: Values, batch: Batch, seed: int = 0, replicate: bool = True
+) -> Values:
+    """The ``mean`` and one ``sample`` of the observations under each draw, where the distribution has them.
+
+    Each is (draws, rows, ...). With ``replicate`` the samples are independent copies of the data. Without,
+    only each row's margin matters, and evenly spaced quantiles across the draws stand in for random ones.
+    """
+    count = _count(draws)
+
+    def one(draw: Values, quantile: Tensor) -> Values:
+        distribution = model(Given(draw, batch.size), batch)
+        found = _outcomes(distribution, batch.size, None if replicate else quantile)
+        return {name: value.expand(batch.size, *value.shape[1:]) for name, value in found.items()}
+
+    with torch.no_grad(), seeded(seed):
+        quantiles = (torch.arange(count) + 0.5) / count
+        if not one({name: value[0] for name, value in draws.items()}, quantiles[0]):
+            return {}
+        with suppress(RuntimeError, ValueError):  # many samplers, and some models, cannot be vmapped
+            return torch.func.vmap(one, randomness="different")(draws, quantiles)
+        each = [one({name: value[i] for name, value in draws.items()}, quantiles[i]) for i in range(count)]
+        return {name: torch.stack([found[name] for found in each]) for name in each[0]}
+
+
+def _outcomes(distribution: Any, rows: int, quantile: Tensor | None) -> Values:
+    lacking = NotImplementedError, AttributeError
+    found: Values = {}
+    with suppress(*lacking):
+        if distribution.batch_shape[:1] != (rows,):  # the same for every row
+            shape = distribution.batch_shape
+            distribution = distribution.expand((rows, *shape[shape[:1] == (1,) :]))
+    if isinstance(distribution, Categorical):
+        if quantile is not None:
+            return {"probabilities": distribution.probs}
+    else:
+        with suppress(*lacking):
+            found["mean"] = distribution.mean
+    if quantile is not None:
+        with suppress(*lacking):
+            if distribution.support is constraints.boolean and found:
+                return found
+        with suppress(*lacking):
+            return found | {"sample": distribution.icdf(quantile)}
+    with suppress(*lacking):
+        found["sample"] = distribution.sample().to(torch.get_default_dtype())
+    return found
+
+
+def _quantile(ordered: np.ndarray, share: float) -> np.ndarray:
+    """Of values sorted along the last axis; whole numbers stay whole, and the interval then errs wide."""
+    last = ordered.shape[-1] - 1
+    position = min(max(share * (last + 1) - 0.5, 0), last)
+    below, above = ordered[..., int(position)], ordered[..., min(int(position) + 1, last)]
+    if (below % 1 == 0).all():
+        return below if share <= 0.5 else above
+    return below + (above - below) * (position % 1)
+
+
+def _count(draws: Values) -> int:
+    return next((len(value) for value in draws.values()), MOST_DRAWS)
