@@ -1,13 +1,10 @@
-"""The one measure of accuracy that every tool is held to, and the cache of references that take long."""
+"""The one measure of accuracy that every tool is held to."""
 
-import json
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-
-from benchmarks.measure import OUTPUTS
 
 DRAWS = 4000
 """How many draws of an approximation are scored."""
@@ -18,16 +15,19 @@ class Moments(NamedTuple):
     sd: float
 
 
-def moments(draws: Mapping[str, ArrayLike]) -> dict[str, Moments]:
-    """Each scalar's moments, from arrays with draws first. Entries of a vector are `name[1]`, `name[2]`, ..."""
-    found = {}
+def scalars(draws: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """Split arrays with the draws first into scalars: a vector gives `name[1]`, `name[2]`, ..."""
+    split = {}
     for name, values in draws.items():
-        columns = np.asarray(values, dtype=float)
-        columns = columns.reshape(len(columns), -1).T
+        array = np.asarray(values, dtype=float)
+        columns = array.reshape(len(array), -1).T
         for index, column in enumerate(columns, start=1):
-            label = name if len(columns) == 1 else f"{name}[{index}]"
-            found[label] = Moments(float(column.mean()), float(column.std(ddof=1)))
-    return found
+            split[name if len(columns) == 1 else f"{name}[{index}]"] = column
+    return split
+
+
+def moments(draws: Mapping[str, ArrayLike]) -> dict[str, Moments]:
+    return {name: Moments(float(x.mean()), float(x.std(ddof=1))) for name, x in scalars(draws).items()}
 
 
 def read_moments(parameters: Mapping[str, Mapping[str, float]]) -> dict[str, Moments]:
@@ -49,17 +49,3 @@ def errors(found: Mapping[str, Moments], reference: Mapping[str, Moments]) -> di
 
 def worst_error(found: Mapping[str, Moments], reference: Mapping[str, Moments]) -> float:
     return max(errors(found, reference).values())
-
-
-def cached_reference(
-    name: str, compute: Callable[[], tuple[dict[str, Moments], float]]
-) -> tuple[dict[str, Moments], float]:
-    """A reference's moments and the seconds that it took, computed only if its file is missing."""
-    path = OUTPUTS / "references" / f"{name}.json"
-    if not path.exists():
-        found, seconds = compute()
-        parameters: dict[str, Any] = {label: moment._asdict() for label, moment in found.items()}
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"parameters": parameters, "seconds": seconds}, indent=1))
-    saved = json.loads(path.read_text())
-    return read_moments(saved["parameters"]), saved["seconds"]

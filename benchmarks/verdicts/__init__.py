@@ -1,0 +1,7 @@
+"""Whether `reliable` tells right fits from wrong ones, on targets that are hard for a Gaussian."""
+
+from benchmarks.verdicts.densities import DENSITIES
+from benchmarks.verdicts.models import MODELS
+from benchmarks.verdicts.suite import run
+
+__all__ = ["DENSITIES", "MODELS", "run"]
