@@ -1,0 +1,68 @@
+"""The fitted global factors, as an `Approximation`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from bbvi.approximation import SUMMARY_DRAWS, Approximation
+from bbvi.conjugate.engine import Engine
+from bbvi.core.latent import Values
+from bbvi.data.dataset import Dataset
+from bbvi.torch_state import scope, seeded
+
+if TYPE_CHECKING:
+    from bbvi.core.model import Model
+
+SUMMARY_CELLS = 2**22
+LEAST_DRAWS = 50
+
+
+class Factorised(Approximation):
+    """Independent exponential-family factors or, with ``point``, their modes."""
+
+    kind = "factorised"
+
+    def __init__(self, model: Model, natural: Tensor, point: bool) -> None:
+        self.model, self.natural, self.point = model, natural.cpu(), point
+
+    def engine(self) -> Engine:
+        return Engine(self.model.conjugate(), point=self.point)
+
+    def factors(self) -> list[Any]:
+        with scope(self.model.dtype), torch.device("cpu"):
+            return self.engine().factors(self.natural)
+
+    def sample(self, count: int, seed: int) -> Values:
+        with scope(self.model.dtype), torch.device("cpu"), seeded(seed):
+            engine = self.engine()
+            if self.point:
+                return {k: v.expand(count, *v.shape).clone() for k, v in engine.mode(self.natural).items()}
+            return engine.named(factor.sample(count) for factor in engine.factors(self.natural))
+
+    def weighted(self) -> tuple[Values, Tensor]:
+        count = min(SUMMARY_DRAWS, max(LEAST_DRAWS, SUMMARY_CELLS // len(self.natural)))
+        count = 2 if self.point else count
+        return self.sample(count, 0), torch.full((count,), 1 / count, dtype=self.natural.dtype, device="cpu")
+
+    def memberships(self, data: Dataset) -> Iterator[Tensor]:
+        """The rows' expected local latents, (K, rows) on the CPU, for consecutive runs of rows."""
+        with scope(self.model.dtype, data.device):
+            engine = self.engine()
+            coefficients = engine.coefficients(self.natural.to(data.device))
+            size = engine.chunk_rows()
+        for run in data.chunks(max(size, 2**20 // (len(coefficients) + 16)), sharded=False):
+            with scope(self.model.dtype, data.device):
+                local = engine.statement.local
+                found = [local.memberships(coefficients, part) for part in engine.chunks(run, size)]
+            yield torch.cat(found, 1).cpu()
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"natural": self.natural, "point": self.point}
+
+    @classmethod
+    def restore(cls, snapshot: dict[str, Any], model: Model) -> Factorised:
+        return cls(model, snapshot["natural"], snapshot["point"])

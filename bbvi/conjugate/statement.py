@@ -1,0 +1,62 @@
+"""What a conditionally conjugate model says about itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from bbvi.conjugate.factors import Factor
+from bbvi.conjugate.features import Features
+from bbvi.data.dataset import Batch
+
+NEGLIGIBLE = -60.0  # a log probability that changes no sum; lower ones would only make exp slow
+
+
+class Locals(Protocol):
+    """A kind of local latent, whose best factors follow from the coefficients and the rows' features."""
+
+    def solve(self, coefficients: Tensor, features: Any) -> tuple[Tensor, Tensor]:
+        """The rows' part of the ELBO at those factors, and its gradient in the coefficients."""
+
+    def memberships(self, coefficients: Tensor, features: Any) -> Tensor:
+        """Each row's expected share in each component, (K, rows)."""
+
+
+class Labels:
+    """One categorical latent for each row, which picks a row of the coefficients."""
+
+    def probabilities(self, coefficients: Tensor, features: Features) -> tuple[Tensor, Tensor]:
+        """q(label), of shape (K, rows), and each row's log normaliser."""
+        scores = features.scores(coefficients)
+        top = scores.amax(0)
+        total = scores.sub_(top).clamp_(min=NEGLIGIBLE).exp_().sum(0)
+        return scores.div_(total), total.log_().add_(top)
+
+    def solve(self, coefficients: Tensor, features: Features) -> tuple[Tensor, Tensor]:
+        probabilities, bounds = self.probabilities(coefficients, features)
+        return bounds.sum(), features.totals(probabilities)
+
+    def memberships(self, coefficients: Tensor, features: Features) -> Tensor:
+        return self.probabilities(coefficients, features)[0]
+
+
+@dataclass(frozen=True)
+class Conjugate:
+    """The expected log joint of a row and its label k: E[log p(k, x | β)] = coefficients[k] · features(x).
+
+    ``priors`` maps the name of each global latent, or the pair of names of a joint factor, to its prior.
+    ``coefficients`` gets each factor's expected statistics in that order, is linear in each, and returns
+    (K, features); a model without labels has K = 1. ``features`` maps a batch to (features, rows).
+    """
+
+    priors: dict[Any, Factor]
+    coefficients: Callable[..., Tensor]
+    features: Callable[[Batch], Any]
+    local: Locals = field(default_factory=Labels)
+    exchangeable: bool = True  # whether relabelling the components leaves the prior unchanged
+    black_box_if_small: bool = True  # whether inference=auto should prefer it where it is affordable
+    width: int | None = None  # numbers held for each row of the features, if not one for each feature
+    chunk_rows: int | None = None  # how many rows to take at once, if the width does not tell

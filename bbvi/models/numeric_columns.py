@@ -1,0 +1,109 @@
+"""The numeric columns of a closed-form model: which they are, and their centre and scale."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bbvi.data.table import Table
+from bbvi.errors import InputError
+
+SAMPLE_ROWS = 2000
+LARGEST = 1e150  # its square is still finite
+
+
+def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[str] = ()) -> dict[str, Any]:
+    """The ``wanted`` columns, or else the numeric ones that vary, with those ``left_out`` and why."""
+    flat = table.flat()
+    names = [flat.find(name) for name in ([wanted] if isinstance(wanted, str) else wanted or ())]
+    if len(set(names)) < len(names):
+        raise InputError(f"The columns {names} name one twice.")
+    reserved = {flat.find(name) for name in besides}
+    candidates = names or [name for name in flat.columns if name not in reserved]
+    left_out = {name: why for name in candidates if (why := _unfit(flat, name, strict=bool(names)))}
+    used = [name for name in candidates if name not in left_out]
+    if used:
+        rows, centre, scale = _moments(numeric(table, used), used)
+        if rows < 2:
+            raise InputError(f"At least two rows need a value in each of {used[:30]}; choose data.columns.")
+        varies = scale > 1e-14 * centre.abs()
+        left_out |= {name: "constant" for name, kept in zip(used, varies.tolist(), strict=True) if not kept}
+        used = [name for name in used if name not in left_out]
+    if not used or (names and left_out):
+        reasons = ", ".join(f"{name!r} is {why}" for name, why in list(left_out.items())[:8])
+        raise InputError(f"This model needs numeric columns that vary, but {reasons or 'there is none'}.")
+    return {"columns": used, "left_out": left_out, "centre": centre[varies], "scale": scale[varies]}
+
+
+def numeric(table: Table, names: Sequence[str]) -> Table:
+    """These columns alone. A matrix that holds just them stays whole, which is far quicker to read."""
+    flat = table.flat()
+    for name in names:
+        if flat.find(name) in flat.levels:
+            raise InputError(f"The column {name!r} must be numeric, but it holds text.")
+    if len(table.columns) == 1 and list(flat.columns) == list(names):
+        ((name, column),) = table.columns.items()
+        if isinstance(column, np.ndarray) and column.ndim == 2:
+            return replace(table, columns={name: column})
+    return flat.select(names)
+
+
+def matrix(table: Table, besides: Sequence[str] = ()) -> torch.Tensor:
+    """A chunk of `numeric`'s table as a fresh float64 tensor, (rows, columns)."""
+    columns = [column for name, column in table.columns.items() if name not in besides]
+    if columns[0].ndim == 2:
+        return torch.from_numpy(np.array(columns[0], np.float64))
+    return torch.from_numpy(np.stack(columns, dtype=np.float64)).T
+
+
+def complete(table: Table) -> np.ndarray:
+    """For each row, whether all its cells are finite."""
+    usable = np.ones(len(table), bool)
+    for column in table.columns.values():
+        if not (finite := np.isfinite(column)).all():
+            usable &= finite.reshape(len(table), -1).all(1)
+    return usable
+
+
+def spaced_rows(table: Table) -> Table:
+    """Complete rows from all over the table, however it is sorted."""
+    sample = table.take(np.linspace(0, len(table) - 1, min(len(table), SAMPLE_ROWS)).astype(np.int64))
+    for chunk in (sample, *table.chunks()):
+        if (usable := complete(chunk)).any():
+            return chunk.take(np.flatnonzero(usable)[:SAMPLE_ROWS])
+    raise InputError("No row can be used: each one has a missing cell.")
+
+
+def _unfit(table: Table, name: str, strict: bool) -> str | None:
+    column = table.columns[table.find(name)]
+    if name in table.levels:
+        return "text"
+    if np.isnan(column[0]) and np.isnan(column).all():
+        return "empty"
+    counts = len(column) > 20 and column[0] in (0, 1) and column[-1] - column[0] == len(column) - 1
+    if counts and not strict and len(table.columns) > 1 and (np.diff(column[:SAMPLE_ROWS]) == 1).all():
+        return "a row number"
+    return None
+
+
+def _moments(table: Table, names: list[str]) -> tuple[int, torch.Tensor, torch.Tensor]:
+    """The number, mean and sd of the complete rows; sums are taken about a row, so offsets cost no digits."""
+    rows = start = 0
+    origin, sums, squares = torch.zeros(3, len(names), dtype=torch.float64, device="cpu")
+    for chunk in table.chunks():
+        x = matrix(chunk)
+        if not max(x.max(), -x.min()) < LARGEST:
+            for row, column in (x.abs() >= LARGEST).nonzero()[:1].tolist():
+                where = f"Column {names[column]!r} has {float(x[row, column]):g} in row {start + row + 1}"
+                raise InputError(f"{where}; correct it or leave the cell empty.")
+            x = x[~x.isnan().any(1)]
+        origin = x[0].clone() if len(x) and not rows else origin
+        sums += x.sub_(origin).T @ x.new_ones(len(x))
+        squares += x.square_().T @ x.new_ones(len(x))
+        rows, start = rows + len(x), start + len(chunk)
+    mean = sums / max(rows, 1)
+    return rows, origin + mean, (squares / max(rows, 1) - mean**2).clamp(min=0).sqrt()
