@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bbvi.data.numerals import OTHER_MARK, parse_numbers, strip_unit
+from bbvi.data.table import fold
 
 MISSING = frozenset(
     {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "NaT", "\\N", "?", "."}
@@ -35,10 +36,10 @@ class Conventions:
     typed: bool = True  # the source has types of its own, so a string there is meant as one
 
     def keeps_text(self, name: str) -> bool:
-        return name.strip().casefold() in self.as_text
+        return fold(name) in self.as_text
 
     def with_text(self, name: str) -> Conventions:
-        return replace(self, as_text=self.as_text | {name.strip().casefold()})
+        return replace(self, as_text=self.as_text | {fold(name)})
 
     @cached_property
     def missing_numbers(self) -> np.ndarray:
@@ -62,7 +63,11 @@ def interpret(name: str, spellings: pa.Array, counts: np.ndarray, conventions: C
     text = tidy(spellings)
     declared = _is_in(text, conventions.missing)
     absent = declared | _is_in(text, {""} if conventions.typed else MISSING)
-    if conventions.keeps_text(name) or (conventions.typed and _matches(text, r"^\d+$")[~absent].all()):
+    if conventions.keeps_text(name):
+        return _as_levels(_standardise(text, absent), absent)
+    if absent.all():
+        return Meaning(np.full(len(text), np.nan))
+    if conventions.typed and _matches(text, r"^\d+$")[~absent].all():  # identifiers, as strings on purpose
         return _as_levels(text, absent)
     filled = ~(declared | _matches(text, MISSING_NUMBER))
     if not filled.any():
@@ -84,6 +89,13 @@ def tidy(text: pa.Array) -> pa.Array:
     text = pc.utf8_trim(text, " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff")
     if pc.string_is_ascii(text).false_count:
         return pa.array([unicodedata.normalize("NFC", cell) for cell in text.to_pylist()], text.type)
+    return text
+
+
+def _standardise(text: pa.Array, absent: np.ndarray) -> pa.Array:
+    """One spelling for codes that each program saves its own way: 3 for 3.0, and true for TRUE."""
+    if _matches(text, r"(?i)^(-?\d+(\.0+)?|true|false)$")[~absent].all():
+        return pc.replace_substring_regex(pc.utf8_lower(text), r"\.0+$", "")
     return text
 
 

@@ -17,7 +17,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 import webencodings
 
@@ -104,7 +103,7 @@ def _first_lines(file: TextFile) -> list[str]:
     start = "".join(lines)[:4096]
     if not start.strip():
         raise InputError("it is empty.")
-    if len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) > max(2, len(start) / 20):
+    if _is_binary(start):
         raise InputError(NOT_TEXT)
     return lines
 
@@ -152,13 +151,17 @@ def _parse_regular(
         except pa.ArrowInvalid:
             continue
         grid = Grid(parsed.columns)
-        text = (column for column in grid.columns if column.type == pa.string())
-        if any(pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py() for column in text):
+        if any(_has_line_break(column) for column in grid.columns if column.type == pa.string()):
             return None  # perhaps an unclosed quote, which Arrow lets swallow rows
         # Among floats a blank and an NA look alike, and only blanks make a row empty or a footnote.
         if not any(column.null_count for column in grid.columns) or grid.filled().min() > 1:
             return grid
     return None
+
+
+def _has_line_break(column: pa.ChunkedArray) -> bool:
+    characters = (chunk.buffers()[2].to_pybytes() for chunk in column.chunks)
+    return any(b"\n" in text or b"\r" in text for text in characters)
 
 
 def _plain_columns(layout: Layout, body: list[Record], conventions: Conventions) -> set[int]:
@@ -176,10 +179,14 @@ def _plain_columns(layout: Layout, body: list[Record], conventions: Conventions)
     }
 
 
+def _is_binary(text: str) -> bool:
+    return len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > max(2, len(text) / 25)
+
+
 def _explain(error: UnicodeError, encoding: str) -> str:
     seen = ""
     if isinstance(error, UnicodeDecodeError):
-        if encoding == "utf-8" and b"\0" in error.object:
+        if encoding == "utf-8" and _is_binary(error.object.decode("latin-1")):
             return NOT_TEXT
         seen = f" (near {error.object[max(0, error.start - 12) : error.end + 12]!r})"
     return (

@@ -70,14 +70,24 @@ def _score(lines: list[str], delimiter: str) -> float:
         return 0
     rows = [record.cells for record in split_records(lines, delimiter, strict=False)]
     split = [row for row in rows if len(row) > 1]
-    if (2 * len(split) < len(rows) and len(rows[-1]) == 1) or not split:
+    if not split or (2 * len(split) < len(rows) and len(rows[-1]) == 1):
         return 0
-    count = max(Counter(map(len, split)).values())
-    if len(rows[0]) == 1 and count < 0.8 * (len(rows) - rows.index(split[0])):
-        return 0  # prose, one document a line
     cells = [cell for row in split[-20:] for cell in row[:50]]
+    if len({len(row) for row in rows}) > 1 and _is_punctuation(delimiter, "".join(lines), cells):
+        return 0
+    even = max(Counter(map(len, split)).values())
     clean = sum(looks_numeric(cell) or not re.search(r"[\t;|,]", cell) for cell in cells)
-    return (count + len(split)) / len(rows) * (clean + 1) / (len(cells) + 1)
+    return (even + len(split)) / len(rows) * (clean + 1) / (len(cells) + 1)
+
+
+def _is_punctuation(delimiter: str, text: str, cells: list[str]) -> bool:
+    """In prose a space follows the mark, and few of the pieces are numbers."""
+    if delimiter not in ",;" or sum(map(looks_numeric, cells)) >= len(cells) / 10:
+        return False
+    unquoted = re.sub(r'"[^"]*"', '""', text)
+    return unquoted.count(f"{delimiter} ") > 0.8 * unquoted.count(delimiter) and not re.match(
+        rf"[^\n ]*{delimiter}\S", text
+    )
 
 
 def _is_spaced(lines: list[str]) -> bool:
@@ -87,5 +97,6 @@ def _is_spaced(lines: list[str]) -> bool:
         return False
     body = rows[len(rows) // 2 :]
     even = len({len(row) for row in body}) == 1 and len(body[0]) > 1
-    headed = len(rows[0]) > 1 or len(body[0]) > 2
-    return even and headed and (any(map(looks_numeric, body[0])) or '" "' in lines[0])
+    headed = len(body[0]) - len(rows[0]) in (0, 1) and len(rows[0]) > 1
+    numbers = [looks_numeric(cell) for cell in body[0]]
+    return even and (all(numbers) or (headed and (any(numbers) or '" "' in lines[0])))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -32,15 +31,15 @@ class Grid:
     lines: np.ndarray | None = None
 
     def filled(self) -> np.ndarray:
-        """Each row's count of cells that are not blank."""
-        counts = np.zeros(len(self.columns[0]), np.int32)
-        full = 0
-        for column in self.columns:
-            if column.type == pa.float64() and not column.null_count:
-                full += 1
-            else:
-                counts += _is_filled(column)
-        return counts + full
+        """Each row's count of cells that are not blank, up to 3: enough to tell data from remarks."""
+        counts = np.zeros(len(self.columns[0]), np.uint8)
+        for column in sorted(
+            self.columns, key=lambda column: (column.type == pa.string(), column.null_count)
+        ):
+            counts += _is_filled(column) & (counts < 3)
+            if counts.min() == 3:
+                break
+        return counts
 
     def cells(self, row: int) -> list[str]:
         return [
@@ -76,7 +75,7 @@ def to_table(grid: Grid, layout: Layout, conventions: Conventions) -> Table:
     if len(present) > 1 and present[0] == 0 and is_row_labels(layout.names[0], arrays[0]):
         present.pop(0)
         notes.append("Left out the unnamed first column, which labels the rows.")
-    names = [unicodedata.normalize("NFC", name) for name in layout.names]
+    names = layout.names
     wanted = [ArrowColumn.of(names[j] or f"column{j + 1}", arrays[j]) for j in present]
     with ThreadPoolExecutor(pa.cpu_count() if len(keep) > 50_000 else 1) as pool:
         columns = list(pool.map(lambda column: convert(column, conventions), wanted))
@@ -113,7 +112,7 @@ def _data_rows(grid: Grid) -> tuple[np.ndarray, list[str]]:
     keep = filled > 0
     notes = [] if keep.all() else [f"Skipped {(~keep).sum():,} empty row(s)."]
     if grid.columns[0].type == pa.string():
-        comments = np.asarray(pc.starts_with(grid.columns[0], "# "))
+        comments = (filled == 1) & np.asarray(pc.starts_with(grid.columns[0], "# "))
         if comments.any():
             keep &= ~comments
             notes.append(f"Skipped {comments.sum():,} comment line(s) that begin with '#'.")
@@ -157,7 +156,7 @@ def _refuse_short_rows(grid: Grid, keep: np.ndarray, needed: int) -> None:
 def _ragged(line: int, fields: int, width: int) -> InputError:
     return InputError(
         f"line {line} has {fields} field(s) where the table has {width}. "
-        "Correct the line, or set data.delimiter= or data.header=LINE if they were misjudged."
+        "Correct the line, or set data.header=LINE or data.delimiter= (none for a single column)."
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -64,26 +65,30 @@ def find_layout(sample: list[Record], header: bool | int | None) -> Layout:
     notes = (
         [f"Skipped {len(skipped)} line(s) above the data, from {skipped[0].excerpt()}."] if skipped else []
     )
-    if head is None:
-        names = [f"x{j + 1}" for j in range(len(body[0].cells))]
-        if header is None:
-            notes.append(
-                "Found no header, so the columns are x1, x2, ...; data.header=true says there is one."
-            )
-        return Layout(names, body[0].line, tuple(notes))
-    names = [" ".join(cell.split()) for cell in head.cells]
-    if head.is_comment and header is None:
-        names[0] = names[0].lstrip("# ")
-        names = names if names[0] or len(names) == len(body[0].cells) else names[1:]
-    if header is None and all(looks_numeric(name) for name in names[1:] or names):
-        notes.append(
-            f"Took the numbers in line {head.line} for column names; data.header=false reads them as data."
-        )
-    if all(len(record.cells) == len(names) + 1 for record in body) and any(r.cells[-1] for r in body):
-        labels = [record.cells[0] for record in body]
-        if len(set(labels)) == len(labels) and not any("." in label for label in labels):
-            names.insert(0, "")  # R's write.table gives the row names no header cell
+    names = _names(head, body) if head else [f"x{j + 1}" for j in range(len(body[0].cells))]
+    if header is None and not head:
+        notes.append("Found no header, so the columns are x1, x2, ...; data.header=true says there is one.")
+    elif header is None and all(map(looks_numeric, names[1:] or names)):
+        notes.append("Took a row of numbers for the column names; data.header=false reads it as data.")
     return Layout(names, body[0].line, tuple(notes))
+
+
+def _names(head: Record, body: list[Record]) -> list[str]:
+    names = [unicodedata.normalize("NFC", " ".join(cell.split())) for cell in head.cells]
+    if names[0] == "#" and len(names) > len(body[0].cells):
+        return names[1:]
+    if names[0].startswith("# ") and not names[0].startswith("# of "):
+        names[0] = names[0][2:]
+    return ["", *names] if _has_row_names(body, len(names)) else names
+
+
+def _has_row_names(body: list[Record], width: int) -> bool:
+    """Whether each row starts with a label that has no header cell, as R's ``write.table`` leaves it."""
+    if any(len(record.cells) != width + 1 for record in body) or not any(r.cells[-1] for r in body):
+        return False
+    labels = [record.cells[0] for record in body]
+    counted = labels == [str(row + 1) for row in range(len(body))]
+    return counted or (len(set(labels)) == len(labels) and not any(map(looks_numeric, labels)))
 
 
 def _find_header(
@@ -99,7 +104,9 @@ def _find_header(
     above = [record for record in wide if first and record.line < first.line]
     if not above:
         first = wide[0]
-        if header is None and _is_data(first, numeric) and not looks_numericed_header(first, body):
+        if header is None and not numeric and _is_sentence(first):
+            return None, first.line
+        if header is None and _is_data(first, numeric) and not _is_numbered_header(first, body):
             comments = [r for r in sample if r.line == first.line - 1 and _is_commented_header(r, first)]
             return next(iter(comments), None), first.line
         above = [first]
@@ -113,10 +120,15 @@ def _find_header(
 
 
 def _is_wide(record: Record, typical: int) -> bool:
-    """Whether it fills enough of the table's width to be no title and no 'key: value' line."""
-    filled = record.filled
-    unnamed_index = filled == [1] and len(record.cells) == 2
-    return (2 * len(filled) > typical or unnamed_index) and not record.cells[filled[0]].rstrip().endswith(":")
+    """Whether it fills enough of the table's width to be no title and no 'key:,value' line."""
+    cells = [record.cells[j].rstrip() for j in record.filled]
+    if [cell.endswith(":") for cell in cells] == [True, False]:
+        return False
+    return 2 * len(cells) > typical or (record.filled == [1] and len(record.cells) == 2)  # an unnamed index
+
+
+def _is_sentence(record: Record) -> bool:
+    return len(record.cells) == 1 and len(record.cells[0].split()) > 4
 
 
 def _is_data(record: Record, numeric: set[int]) -> bool:
@@ -125,11 +137,13 @@ def _is_data(record: Record, numeric: set[int]) -> bool:
 
 
 def _is_units(record: Record, numeric: set[int]) -> bool:
-    words = [j for j in record.filled if j in numeric and not _is_missing(record.cells[j])]
-    return len(words) > 1 and not any(map(looks_numeric, record.cells))
+    """Whether it has words above several numeric columns, and nothing else but remarks in brackets."""
+    present = {j: record.cells[j].strip() for j in record.filled if not _is_missing(record.cells[j])}
+    wordy = all(cell[0] in "([" or j in numeric for j, cell in present.items())
+    return wordy and len(numeric & present.keys()) > 1 and not any(map(looks_numeric, present.values()))
 
 
-def looks_numericed_header(record: Record, body: list[Record]) -> bool:
+def _is_numbered_header(record: Record, body: list[Record]) -> bool:
     """Whether a row of numbers reads as names: pandas' 0, 1, 2, or years or wavelengths after a label."""
     cells = [cell.strip() for cell in record.cells]
     labelled = not looks_numeric(cells[0])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -38,15 +40,16 @@ def guess_decimal(cells: pa.Array, delimiter: str | None) -> str | None:
 
 
 def strip_unit(text: pa.Array) -> tuple[pa.Array, str]:
-    """The strings without the one unit or currency that all their numbers carry, and that unit."""
+    """The strings without the unit or currency that nearly all their numbers carry, and that unit."""
     if not pc.match_substring_regex(text, r"[%$€£¥]|\d \D").true_count:
         return text, ""
     affixes = pc.extract_regex(text, UNIT).drop_null().flatten()
-    joined = pc.unique(pc.binary_join_element_wise(*affixes, pa.scalar("", text.type)))
-    units = {affix.strip() for affix in joined.to_pylist()}
-    if len(units) != 1 or not (unit := units.pop()):
-        return text, ""
-    return pc.utf8_trim_whitespace(pc.replace_substring(text, unit, "")), unit
+    joined = pc.binary_join_element_wise(*affixes, pa.scalar("", text.type))
+    for unit, count in Counter(pc.utf8_trim_whitespace(joined).to_pylist()).most_common(1):
+        if unit and count >= 0.9 * len(joined):
+            pattern = rf"^([-+(]?)\Q{unit}\E ?|(\d) ?\Q{unit}\E(\)?)$"
+            return pc.replace_substring_regex(text, pattern, r"\1\2\3"), unit
+    return text, ""
 
 
 def _separator(decimal: str) -> str:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from bbvi.data.cells import Conventions
 from bbvi.data.columns import ArrowColumn, Column, assemble, checked, convert
 from bbvi.data.grid import is_row_labels
-from bbvi.data.table import Table
+from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 
 
@@ -49,7 +49,7 @@ def _from_mapping(source: Mapping, conventions: Conventions, rows_of: str | None
     lengths = {name: entry.shape[0] for name, entry in entries.items() if entry.ndim}
     if not lengths:
         raise InputError("The data has no rows: it needs at least one array or list.")
-    defining = [name for name in lengths if name.strip().casefold() == str(rows_of).strip().casefold()]
+    defining = [name for name in lengths if fold(name) == fold(str(rows_of))]
     if rows_of is not None and defining:
         rows = lengths[rows_of if rows_of in lengths else defining[0]]
     else:  # the commonest length, and of equally common ones the greatest
@@ -69,7 +69,7 @@ def _to_array(name: str, value: Any) -> Any:
         tensor = value.detach().cpu().to_dense()
         return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
     if isinstance(value, np.ma.MaskedArray):
-        return value.astype(float if value.dtype.kind in "biuf" else object).filled(np.nan)
+        return np.ma.filled(value.astype(float if value.dtype.kind in "biuf" else object), np.nan)
     if isinstance(value, list | tuple) and any(isinstance(cell, str) for cell in value):
         return np.fromiter(value, dtype=object)  # NumPy would pad every string to the longest
     try:

@@ -19,7 +19,7 @@ from bbvi.data.cells import Conventions
 from bbvi.data.delimited import TextFile, read_delimited
 from bbvi.data.dialect import DELIMITER_NAMES
 from bbvi.data.objects import read_object
-from bbvi.data.table import Table
+from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 
 DECIMAL_NAMES = {None: None, ".": ".", "point": ".", ",": ",", "comma": ","}
@@ -77,7 +77,7 @@ def read_table(
         raise InputError(f"data.decimal must be point or comma, not {decimal!r}.")
     conventions = Conventions(
         missing=frozenset(_words(missing)),
-        as_text=frozenset(name.casefold() for name in _words(as_text)),
+        as_text=frozenset(map(fold, _words(as_text))),
         decimal=DECIMAL_NAMES[decimal],
     )
     if isinstance(source, str | os.PathLike):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,11 @@ import numpy as np
 from bbvi.errors import InputError
 
 CHUNK_CELLS = 2**21
+
+
+def fold(name: str) -> str:
+    """A column's name without the differences that matching ignores."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
 
 
 @dataclass(frozen=True)
@@ -32,14 +38,14 @@ class Table:
         return next((column.shape[0] for column in self.columns.values()), 0)
 
     def find(self, name: str) -> str:
-        """The column that ``name`` means, despite case and outer spaces; it is fit for use."""
+        """The column that ``name`` means, despite case, spaces and underscores; it is fit for use."""
         name = str(name)
-        folded = {column: column.strip().casefold() for column in [*self.columns, *self.faults]}
-        matches = [name] if name in folded else [c for c in folded if folded[c] == name.strip().casefold()]
+        folded = {column: fold(column) for column in [*self.columns, *self.faults]}
+        matches = [name] if name in folded else [c for c in folded if folded[c] == fold(name)]
         if len(matches) > 1:
             raise InputError(f"Column {name!r} could mean any of {matches}; give the exact name.")
         if not matches:
-            close = difflib.get_close_matches(name.casefold(), folded.values(), cutoff=0.6)
+            close = difflib.get_close_matches(fold(name), folded.values(), cutoff=0.6)
             similar = [column for column in folded if folded[column] in close]
             hint = f"Did you mean one of {similar}?" if similar else f"The columns are {list(folded)[:30]}."
             raise InputError(f"There is no column {name!r}. {hint}")

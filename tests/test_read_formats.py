@@ -1,0 +1,233 @@
+"""Workbooks, Parquet, NumPy files and Python objects."""
+
+import datetime
+import gzip
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import xlsxwriter
+from scipy import sparse
+
+from bbvi.data import parquet
+from bbvi.data.read import read_table
+from bbvi.errors import InputError
+
+FRAME = pd.DataFrame(
+    {
+        "group": ["b", None, "a"],
+        "x": [1.234, np.nan, -2.0],
+        "n": [1, 2, 3],
+        "ok": [True, False, True],
+        "day": pd.to_datetime(["2020-01-02", "2020-01-01", None]),
+    }
+)
+
+
+def assert_is_frame(table):
+    assert table.levels == {"group": ["a", "b"], "day": ["2020-01-01", "2020-01-02"]}
+    expected = {
+        "group": [1, -1, 0],
+        "x": [1.234, np.nan, -2],
+        "n": [1, 2, 3],
+        "ok": [1, 0, 1],
+        "day": [1, 0, -1],
+    }
+    np.testing.assert_equal(table.columns, expected)
+    assert not table.faults
+
+
+def save_workbook(path, **sheets):
+    with xlsxwriter.Workbook(path, {"default_date_format": "yyyy-mm-dd"}) as workbook:
+        for name, rows in sheets.items():
+            sheet = workbook.add_worksheet(name)
+            for number, row in enumerate(rows):
+                sheet.write_row(number, 0, row)
+    return path
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        FRAME,
+        FRAME.convert_dtypes(),
+        FRAME.astype({"group": pd.CategoricalDtype(["b", "unused", "a"])}),
+        FRAME.reset_index(names="Unnamed: 0"),
+        pl.from_pandas(FRAME),
+        pl.from_pandas(FRAME).lazy().cast({"group": pl.Categorical}),
+        pa.Table.from_pandas(FRAME),
+        FRAME.to_dict("series"),
+        FRAME.to_records(index=False),
+    ],
+    ids=["pandas", "nullable", "category", "index", "polars", "lazy", "arrow", "dict", "records"],
+)
+def test_frames(source):
+    assert_is_frame(read_table(source))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("suffix", "method"), [("csv", "to_csv"), ("xlsx", "to_excel"), ("parquet", "to_parquet")]
+)
+def test_files_give_what_the_frame_does(tmp_path, suffix, method, packed):
+    path = tmp_path / f"data.{suffix}"
+    getattr(FRAME.set_axis([7, 3, 5]), method)(path)
+    if packed:
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert_is_frame(read_table(f"{path}.gz" if packed else path))
+
+
+def test_strings_in_a_frame():
+    table = read_table(
+        pd.DataFrame({"id": ["01", "2", "2"], "land": ["NA", "DE", ""], "x": ["1.5", "?", "2"]})
+    )
+    assert table.levels == {"id": ["01", "2"], "land": ["DE", "NA"]}
+    np.testing.assert_equal(table.columns["x"], [1.5, np.nan, 2])
+
+
+@pytest.mark.parametrize("stray", ["lots", np.inf])
+def test_a_stray_cell_in_a_frame_is_a_fault(stray):
+    assert f"'{stray}' in data row 3" in read_table(pd.DataFrame({"x": [1, 2, stray]})).faults["x"]
+
+
+def test_a_factor_has_the_same_levels_from_any_source(tmp_path):
+    frame = pd.DataFrame({"school": [10, np.nan, 9], "ok": [True, False, True]})
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    for source in (frame, tmp_path / "new.csv", frame.to_dict("list")):
+        assert read_table(source, as_text=["school", "ok"]).levels == {
+            "school": ["10", "9"],
+            "ok": ["false", "true"],
+        }
+
+
+def test_a_dict_splits_into_columns_and_constants():
+    source = {"y": torch.ones(3, requires_grad=True), "x": np.ones((3, 2)), "prior": [0, 1], "k": 2}
+    table = read_table(source)
+    assert {name: column.shape for name, column in table.columns.items()} == {"y": (3,), "x": (3, 2)}
+    np.testing.assert_equal(table.constants, {"prior": [0, 1], "k": 2})
+    assert list(read_table(source, rows_of="prior").columns) == ["prior"]
+    assert read_table(table) is table
+
+
+def test_markers_and_masks_become_missing_without_changing_the_source():
+    values = np.array([1, -200, 3])
+    for table in (read_table(values, missing=-200), read_table(np.ma.masked_less(values, 0))):
+        np.testing.assert_equal(table.columns["x"], [1, np.nan, 3])
+    assert values[1] == -200
+
+
+def test_numpy_files(tmp_path):
+    images = np.arange(24, dtype=np.float32).reshape(4, 3, 2)
+    np.save(tmp_path / "a.npy", images)
+    np.savez(tmp_path / "a.npz", images=images, label=list("abab"), scale=2.0)
+    sparse.save_npz(tmp_path / "counts.npz", sparse.coo_array(np.eye(3)))
+    mapped = read_table(tmp_path / "a.npy").columns["x"]
+    assert isinstance(mapped, np.memmap)
+    np.testing.assert_equal(np.asarray(mapped), images)
+    archive = read_table(tmp_path / "a.npz")
+    assert (list(archive.columns), archive.levels, archive.constants) == (
+        ["images", "label"],
+        {"label": ["a", "b"]},
+        {"scale": 2.0},
+    )
+    counts = read_table(tmp_path / "counts.npz").columns["x"]
+    assert (counts.format, counts.sum()) == ("csr", 3)
+
+
+def test_pickles_are_not_loaded(tmp_path):
+    np.save(tmp_path / "a.npy", np.array([{}, {}]))
+    with pytest.raises(InputError, match="pickled"):
+        read_table(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "not NoneType"),
+        ({"k": 1}, "no rows"),
+        (FRAME.head(0), "no rows"),
+        (FRAME[["x", "x"]], "'x' appears 2 times"),
+        ({"x": [[1], [2, 3]]}, "'x' is not a rectangular array"),
+        (np.array([1j]), "complex"),
+        ("no such file.csv", "no such file"),
+    ],
+)
+def test_bad_sources(source, message):
+    with pytest.raises(InputError, match=message):
+        read_table(source)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(b"PK\x03\x04", "damaged workbook"), (b"PAR1\x15", "Parquet"), (b"\x93NUMPY", "damaged")],
+)
+def test_truncated_files(tmp_path, start, message):
+    (tmp_path / "data").write_bytes(start + b"rest")
+    with pytest.raises(InputError, match=message):
+        read_table(tmp_path / "data")
+
+
+def test_sheets(tmp_path):
+    survey = [
+        ["Survey"],
+        [],
+        ["day", "x"],
+        [datetime.date(2020, 1, 2), 1.234],
+        [datetime.date(2020, 1, 3), "2.5"],
+    ]
+    path = save_workbook(tmp_path / "a.xlsx", Cover=[["Read me"]], Survey=survey, Other=[["y"], [5]])
+    table = read_table(path)
+    assert "'Survey'" in table.notes[0]
+    assert table.levels == {"day": ["2020-01-02", "2020-01-03"]}
+    assert table.columns["x"].tolist() == [1.234, 2.5]
+    assert list(read_table(path, sheet="other").columns) == list(read_table(path, sheet=3).columns) == ["y"]
+    with pytest.raises(InputError, match=r"data\.sheet= takes one of"):
+        read_table(path, sheet="Results")
+
+
+def test_a_formula_error_is_a_fault(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.write_column(0, 0, ["x", 1, 2])
+        sheet.write_formula(3, 0, "=1/0", None, "#DIV/0!")
+    assert "'#DIV/0!' in data row 3" in read_table(tmp_path / "a.xlsx").faults["x"]
+
+
+def test_large_parquet_is_spooled_to_mapped_files(tmp_path, monkeypatch):
+    for name, value in {"IN_MEMORY_BYTES": 0, "SLAB_BYTES": 200, "BATCH_ROWS": 2}.items():
+        monkeypatch.setattr(parquet, name, value)
+    FRAME.to_parquet(tmp_path / "a.parquet")
+    table = read_table(tmp_path / "a.parquet")
+    assert all(isinstance(column, np.memmap) for column in table.columns.values())
+    assert_is_frame(table)
+
+
+def test_parquet_folders(tmp_path):
+    with pytest.raises(InputError, match="folder with no Parquet"):
+        read_table(tmp_path)
+    (tmp_path / "site=a").mkdir()
+    (tmp_path / "_SUCCESS").touch()
+    pq.write_table(pa.table({"x": [1]}), tmp_path / "site=a/part-2.parquet")
+    pq.write_table(pa.table({"x": [2.5]}), tmp_path / "site=a/part-10.parquet")
+    table = read_table(tmp_path)
+    assert (table.columns["x"].tolist(), table.levels) == ([1, 2.5], {"site": ["a"]})
+    pq.write_table(pa.table({"y": [1]}), tmp_path / "site=a/part-11.parquet")
+    with pytest.raises(InputError, match="differ in the columns"):
+        read_table(tmp_path)
+
+
+def test_nested_columns():
+    table = read_table(pa.table({"v": [[1, 2], None, [3, 4]], "ragged": [[1], [], [1]], "s": [{"a": 1}] * 3}))
+    np.testing.assert_equal(table.columns, {"v": [[1, 2], [np.nan, np.nan], [3, 4]]})
+    assert set(table.faults) == {"ragged", "s"}
+
+
+def test_reading_does_not_import_torch():
+    check = "import sys, bbvi.data.read; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "False"
