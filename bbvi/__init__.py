@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from bbvi.fitting import fit, fit_density
     from bbvi.module import ELBOModule
     from bbvi.posterior import Posterior
+    from bbvi.runs.load import load
 
-__all__ = ["ELBOModule", "Flat", "InputError", "Ordered", "Posterior", "fit", "fit_density", "models"]
+__all__ = ["ELBOModule", "Flat", "InputError", "Ordered", "Posterior", "fit", "fit_density", "load", "models"]
 
 # Names resolve on first use, so that the command line can answer before torch is imported.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "Posterior": "bbvi.posterior",
     "fit": "bbvi.fitting",
     "fit_density": "bbvi.fitting",
+    "load": "bbvi.runs.load",
 }
 
 

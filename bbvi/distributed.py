@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_PROCESSES = ContextVar("processes", default=1)
+
+
+@contextmanager
+def among(count: int) -> Iterator[None]:
+    """Share the rows among the process group's ``count`` members. Outside, as in predicting, each is alone."""
+    token = _PROCESSES.set(count)
+    try:
+        yield
+    finally:
+        _PROCESSES.reset(token)
+
 
 def processes() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return _PROCESSES.get()
 
 
 def rank() -> int:

@@ -12,7 +12,6 @@ import pandas as pd
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
-from bbvi.data.read import read_table
 from bbvi.inference.base import Result
 from bbvi.summary import summarise
 from bbvi.torch_state import scope
@@ -26,6 +25,8 @@ class Posterior:
         self.elbo, self.elbo_se, self.log_evidence = result.elbo, result.elbo_se, result.log_evidence
         self.khat, self.converged, self.reliable = result.khat, result.converged, result.reliable
         self.advice, self.metrics = result.advice, result.metrics
+        self.history: dict[str, dict[int, float]] = {}  # each training curve, by step
+        self.reading: dict[str, Any] = {}  # the reading options that also hold for new rows
         self._calls = 0
 
     def sample(self, n: int, seed: int | None = None) -> Values:
@@ -47,9 +48,13 @@ class Posterior:
         with scope(self.model.dtype):
             return summarise(*self.model.summarised(self.approximation), self.model.dims(), self.coords)
 
-    def predict(self, data: Any) -> pd.DataFrame:
-        table = self.model.select(read_table(data, rows_of=self.model.observed), training=False)
-        return pd.concat(self.row_frames(Dataset(table, self.model)), ignore_index=True)
+    def predict(self, data: Any, **reading: Any) -> pd.DataFrame:
+        return pd.concat(self.row_frames(self.new_rows(data, **reading)), ignore_index=True)
+
+    def new_rows(self, data: Any, **reading: Any) -> Dataset:
+        """``data`` under the training rows' columns, scaling and levels."""
+        table = self.model.read(data, **{**self.reading, **reading})
+        return Dataset(self.model.select(table, training=False), self.model)
 
     def row_frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
         """``rows.csv`` in pieces: a line for each row of the table, empty where it could not be used."""

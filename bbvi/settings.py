@@ -17,6 +17,7 @@ CHOICES = {
     "estimator": ("auto", "reparam", "score"),
     "objective": ("elbo", "iwae"),
 }
+READING = ("encoding", "delimiter", "decimal", "header", "sheet", "missing")  # go to `Model.read`
 LEAST_COUNTS = {"seed": 0, "batch_size": 1, "max_steps": 1, "max_epochs": 1, "rank": 1, "draws": 1}
 UPPER_LIMITS = {"validation": 1.0, "kl_weight": math.inf}
 

@@ -1,0 +1,46 @@
+"""`bbvi-predict`: ``rows.csv`` for new rows, from a finished run."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from bbvi.cli import app
+from bbvi.cli.keys import CODE_KEYS, custom_code, flatten, instance, section
+from bbvi.errors import InputError
+from bbvi.settings import READING
+
+KNOWN = ("run", "data.path", *(f"data.{key}" for key in READING), *CODE_KEYS)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    app.launch("predict", predict, arguments)
+
+
+def predict(config: app.Config, output_dir: Path) -> None:
+    keys = flatten(config, KNOWN, ["model"])
+    if not {"run", "data.path"} <= keys.keys():
+        raise InputError("Give run=RUN_DIR and data.path=FILE.")
+    arguments = {k: v for k, v in section(keys, "model").items() if f"model.{k}" not in CODE_KEYS}
+    if arguments and "model.source" not in keys:
+        raise InputError(f"model.{next(iter(arguments))} does not apply: the run has its own settings.")
+
+    import bbvi
+    from bbvi.runs import results
+    from bbvi.runs.folder import Folder
+
+    code = custom_code(keys)
+    if "model" in code:
+        code["model"] = instance(code["model"], arguments, 0)
+    posterior = bbvi.load(str(keys["run"]), **code)
+    reading = section(keys, "data")
+    folder = Folder(output_dir)
+    with folder.claimed():
+        rows = posterior.new_rows(str(reading.pop("path")), **reading)
+        if not len(rows):
+            raise InputError("No row can be used: each one has a missing cell.")
+        results.write_table(folder, "rows.csv", posterior.row_frames(rows))
+    print(
+        results.printable(
+            "\n".join([*results.describe_rows(rows), f"Results: {Path(folder.shown, 'rows.csv')}"])
+        )
+    )

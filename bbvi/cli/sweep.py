@@ -1,0 +1,70 @@
+"""The table that ends a Hydra sweep."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+
+from bbvi.cli.app import explained
+
+COLUMNS = (
+    "inference",
+    "elbo",
+    "log_evidence",
+    "comparable_elbo",
+    "comparable_log_evidence",
+    "converged",
+    "reliable",
+)
+
+
+class Sweep:
+    def __init__(self) -> None:
+        self.runs: list[tuple[list[str], dict[str, Any] | None, Path]] = []  # overrides, metrics, folder
+
+    @property
+    def failed(self) -> bool:
+        return any(metrics is None for _, metrics, _ in self.runs)
+
+    def run(self, train: Callable[[], None], folder: Path) -> None:
+        """One run. A mistake in it is shown, and the others go on."""
+        overrides = [override.lstrip("+") for override in HydraConfig.get().overrides.task]
+        print(f"\nRun {len(self.runs)}: {' '.join(overrides)}", flush=True)
+        try:
+            with explained():
+                train()
+        except SystemExit as exit:
+            if exit.code != 1:
+                raise
+            self.runs.append((overrides, None, folder))
+        else:
+            if (metrics := folder / "metrics.json").exists():  # only the first process has them
+                self.runs.append((overrides, json.loads(metrics.read_text()), folder))
+
+    def table(self) -> str:
+        shared = set.intersection(*(set(overrides) for overrides, _, _ in self.runs))
+        finished = [metrics for _, metrics, _ in self.runs if metrics]
+        columns = [name for name in COLUMNS if any(metrics.get(name) is not None for metrics in finished)]
+        rows = [["run", *columns, "folder"]]
+        for overrides, metrics, folder in self.runs:
+            cells = [_cell(metrics.get(name)) if metrics else "-" for name in columns]
+            label = " ".join(override for override in overrides if override not in shared)
+            rows.append([label, *cells, os.path.relpath(folder) if metrics else "failed"])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if finished:
+            lines.append("A higher ELBO is better, among runs on the same rows and columns.")
+        if "comparable_elbo" in columns:
+            lines.append("comparable_* adds log K! for a mixture's K! labellings: use it across sizes.")
+        return "\n" + "\n".join(lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "NO"
+    return "-" if value is None else f"{value:,.2f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,78 @@
+"""A `Posterior` to and from a checkpoint."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+from dataclasses import fields
+from typing import Any
+
+from bbvi import inference
+from bbvi.approximation import Approximation
+from bbvi.errors import InputError
+from bbvi.inference.base import Result
+from bbvi.posterior import Posterior
+from bbvi.runs import checkpoint
+from bbvi.runs.own_copy import own_copy
+from bbvi.runs.plain import plain
+from bbvi.runs.recipe import rebuild_model, require_code
+from bbvi.torch_state import scope, seeded
+
+
+def describe_posterior(posterior: Posterior) -> dict[str, Any]:
+    figures = {field.name: getattr(posterior, field.name) for field in fields(Result)}
+    approximation = figures.pop("approximation")
+    return plain(
+        {
+            "figures": figures,
+            "kind": approximation.kind,
+            "approximation": approximation.snapshot(),
+            "learned": posterior.model.learned,
+            "weights": posterior.model.state_dict(),
+            "history": posterior.history,
+            "reading": posterior.reading,
+        }
+    )
+
+
+def load(run_dir: str | os.PathLike, *, model: Any = None, likelihood: Any = None, **code: Any) -> Posterior:
+    """The `Posterior` of a finished run, without its training data.
+
+    No code in the folder or named by it is run. Pass your own again: ``model``, ``likelihood``,
+    ``decoder`` or ``encoder``, as in the fit.
+    """
+    stored = checkpoint.read(run_dir)
+    if "posterior" not in stored:
+        raise InputError(f"The run in {run_dir} did not finish; continue it with resume={run_dir}")
+    code = {k: v for k, v in {"model": model, "likelihood": likelihood, **code}.items() if v is not None}
+    try:
+        return _restore(stored, code)
+    except (KeyError, TypeError, RuntimeError) as error:
+        cause = "the code passed with it differs from the run's" if code else "it is damaged"
+        raise InputError(f"The checkpoint in {run_dir} does not load: {cause} ({error!r:.200}).") from error
+
+
+def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
+    recipe, saved = stored["model"], stored["posterior"]
+    if "encoder" in stored["settings"]["code"]:
+        require_code(["encoder"], code)
+    model = own_copy(rebuild_model(recipe, code), None if recipe["built_in"] else recipe["observed"])
+    with scope(model.dtype), seeded(0):
+        model.adopt(saved["learned"])
+        model.load_state_dict(saved["weights"])
+        approximation = _approximation_class(saved["kind"]).restore(saved["approximation"], model)
+    posterior = Posterior(model, Result(approximation, **saved["figures"]))
+    posterior.history, posterior.reading = saved["history"], saved["reading"]
+    return posterior
+
+
+def _approximation_class(kind: str) -> type[Approximation]:
+    for module in pkgutil.iter_modules(inference.__path__, "bbvi.inference."):
+        importlib.import_module(module.name)
+    classes = Approximation.__subclasses__()
+    for candidate in classes:
+        if vars(candidate).get("kind") == kind:
+            return candidate
+        classes.extend(candidate.__subclasses__())
+    raise KeyError(kind)

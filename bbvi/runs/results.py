@@ -1,0 +1,117 @@
+"""What a finished run leaves in its folder, and says on the terminal."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bbvi.data.dataset import Dataset
+from bbvi.data.spreadsheet import write_csv
+from bbvi.posterior import Posterior
+from bbvi.runs.folder import Folder
+from bbvi.runs.plain import plain
+from bbvi.settings import CHOICES
+from bbvi.torch_state import scope
+
+FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
+CHOSEN = (*CHOICES, "update", "batch_size")
+LISTED = 10  # rows or columns named on the terminal
+VERDICTS = {
+    ("converged", True): "Converged: yes, the optimiser finished.",
+    ("converged", False): "Converged: NO, the optimiser stopped before it had finished.",
+    ("reliable", True): "Reliable: yes, the approximation passed its checks.",
+    ("reliable", False): "Reliable: NO, do not trust its intervals.",
+    ("reliable", None): "Reliable: not judged for this kind of fit.",
+}
+
+
+def write(posterior: Posterior, folder: Folder, *, report: bool) -> None:
+    """Every result file. metrics.json comes last, so that a folder with it is complete."""
+    assert posterior.data is not None
+    with scope(posterior.model.dtype):
+        tables = {"summary.csv": posterior.summary(), **posterior.model.tables(posterior.approximation)}
+    for name, table in tables.items():
+        write_table(folder, name, [table])
+    write_table(folder, "rows.csv", posterior.row_frames(posterior.data))
+    # Further files go here, each inside `with folder.writing(name) as path`; report.html only if `report`.
+    folder.write("metrics.json", json.dumps(metrics(posterior), indent=2, allow_nan=False) + "\n")
+
+
+def write_table(folder: Folder, name: str, frames: Iterable[pd.DataFrame]) -> None:
+    with folder.writing(name) as path:
+        write_csv(frames, path)
+
+
+def metrics(posterior: Posterior) -> dict[str, Any]:
+    assert posterior.data is not None
+    return _finite(
+        plain(
+            {
+                **{name: getattr(posterior, name) for name in FIGURES},
+                "model": getattr(posterior.model, "name", "custom"),
+                **dict.fromkeys(CHOICES),
+                **posterior.metrics,
+                "rows_used": len(posterior.data),
+                "rows_left_out": len(posterior.data.table) - len(posterior.data),
+                "columns": list(posterior.data.table.columns),
+                "advice": posterior.advice,
+            }
+        )
+    )
+
+
+def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
+    assert posterior.data is not None
+    figures = posterior.metrics
+    with scope(posterior.model.dtype):
+        description = posterior.model.describe(posterior.approximation, posterior.data)
+    chosen = ", ".join(f"{name}={figures[name]}" for name in CHOSEN if figures.get(name) is not None)
+    error = f" ± {posterior.elbo_se:.2g}" if posterior.elbo_se else ""
+    lines = [
+        *describe_rows(posterior.data),
+        *description,
+        f"Method: {chosen}; {figures['steps']:,} steps in {figures['fit_seconds']:.2f} s.",
+        f"ELBO: {posterior.elbo:,.2f}{error} nats.",
+        *(VERDICTS[name, getattr(posterior, name)] for name in ("converged", "reliable")),
+        *(f"  {sentence}" for sentence in posterior.advice),
+        *([f"Results: {folder.shown}"] if folder else []),
+    ]
+    return printable("\n".join(lines))
+
+
+def describe_rows(data: Dataset) -> list[str]:
+    """Which rows and columns were used."""
+    table = data.table
+    columns = _some(list(table.columns), len(table.columns))
+    lines = [*table.notes, f"Used {len(data):,} of {len(table):,} rows, with columns {columns}."]
+    if data.kept is not None:
+        count = len(table) - len(data)
+        left_out = np.ones(len(table), bool)
+        left_out[data.kept] = False
+        numbers = _some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
+        lines.append(f"Left out {count:,} with a missing or unusable cell: row{'s' * (count > 1)} {numbers}.")
+    return lines
+
+
+def printable(text: str) -> str:
+    """A file's text must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _some(items: list[Any], count: int) -> str:
+    return ", ".join(map(str, items[:LISTED])) + (f" and {count - LISTED:,} more" if count > LISTED else "")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
