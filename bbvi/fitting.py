@@ -104,6 +104,7 @@ class Job:
     def __call__(self, options: dict[str, Any], cluster: ClusterEnvironment | None) -> Posterior:
         theirs = as_list(options.get("callbacks"))
         trainer = build({**options, "callbacks": theirs}, cluster)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
         leads, folder = trainer.is_global_zero, self.folder
         with ExitStack() as stack:
             if folder and leads:
@@ -114,12 +115,12 @@ class Job:
                     module, folder, self._header(module, options), self.checkpoint_every_steps
                 )
                 stack.enter_context(saver.catching_signals(speaks=leads))
-                trainer.callbacks.append(saver)
+                callbacks.append(saver)
             if folder and leads and options.get("logger") is not False:
                 trainer.loggers.append(events := EventLogger(folder))
                 events.replay(module.history)
             if leads and options.get("enable_progress_bar", self.verbose):
-                trainer.callbacks.append(Progress(module))
+                callbacks.append(Progress(module))
             # One endless epoch is cheapest, but the user's callbacks may be waiting for epochs to end.
             trainer.fit(
                 module, None if theirs or options.keys() & {"min_epochs", "min_steps"} else itertools.count()

@@ -34,7 +34,7 @@ class Progress(pl.Callback):
         steps = {"initial": module.steps, "total": module.settings.max_steps}
         self.bar = tqdm(desc="Fitting", unit=" steps", leave=False, mininterval=0.2, disable=None, **steps)
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if self.bar.update() and "elbo" in trainer.progress_bar_metrics:
             self.bar.set_postfix_str(f"ELBO {trainer.progress_bar_metrics['elbo']:,.1f}")
 
@@ -60,10 +60,10 @@ class Checkpoints(pl.Callback):
         self.due = time.monotonic() + CHECKPOINT_SECONDS
         self.stepping, self.signal = False, 0
 
-    def on_train_start(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_start(self, *_: Any) -> None:
         self.stepping = True
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         number = self.signal
         due = self.module.steps % self.every == 0 if self.every else time.monotonic() > self.due
         if trainer.world_size > 1:
@@ -76,7 +76,7 @@ class Checkpoints(pl.Callback):
             trainer.strategy.barrier()  # a launcher may kill the writer as soon as one process ends
             raise Stopped(number)
 
-    def on_train_end(self, trainer: pl.Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, trainer: pl.Trainer, *_: Any) -> None:
         self.save(trainer)  # the diagnostics come next, and can take a while
         self.stepping = False
         if self.signal:

@@ -28,8 +28,8 @@ class History:
         for name, value in curves.items():
             if isinstance(value, Tensor) and value.ndim == 3:
                 for logger in loggers:
-                    if hasattr(writer := getattr(logger, "experiment", None), "add_image"):
-                        writer.add_image(name, value.detach().float().cpu(), step)
+                    if add_image := getattr(getattr(logger, "experiment", None), "add_image", None):
+                        add_image(name, value.detach().float().cpu(), step)
                 continue
             curve = self.curves.setdefault(name, {})
             if always or not curve or step >= next(reversed(curve)) * (1 + SPACING):

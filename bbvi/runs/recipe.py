@@ -84,7 +84,7 @@ def resumed_settings(stored: dict[str, Any], given: dict[str, Any]) -> dict[str,
     return {**values, **given}
 
 
-def torch_optimizer(name: str) -> type[torch.optim.Optimizer]:
+def torch_optimizer(name: str) -> Callable[..., torch.optim.Optimizer]:
     kind = getattr(torch.optim, name, None)
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         raise InputError(f"torch.optim has no optimiser {name!r}.")
@@ -92,6 +92,7 @@ def torch_optimizer(name: str) -> type[torch.optim.Optimizer]:
 
 
 def _describe_optimizer(make: Callable[..., Any] | None) -> dict[str, Any] | None:
+    kind: Any
     kind, options = (make.func, make.keywords) if isinstance(make, partial) else (make, {})
     if isinstance(kind, type) and getattr(torch.optim, kind.__name__, None) is kind:
         return {"name": kind.__name__, "options": plain(options)}

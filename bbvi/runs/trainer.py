@@ -105,7 +105,7 @@ class Local(LightningEnvironment):
 def contained() -> Iterator[None]:
     """Silence Lightning, and undo what it does to the process."""
     levels = {logger: logger.level for logger in map(logging.getLogger, LIGHTNING)}
-    rank, on_interrupt = rank_zero_only.rank, signal.getsignal(signal.SIGINT)
+    rank, on_interrupt = vars(rank_zero_only)["rank"], signal.getsignal(signal.SIGINT)
     global_seed = os.environ.pop("PL_GLOBAL_SEED", None)  # or DDP would reseed every generator from it
     try:
         for logger in levels:
@@ -121,7 +121,7 @@ def contained() -> Iterator[None]:
     except MisconfigurationException as error:
         raise InputError(" ".join(str(error).split())) from None
     finally:
-        rank_zero_only.rank = rank
+        vars(rank_zero_only)["rank"] = rank
         for logger, level in levels.items():
             logger.setLevel(level)
         if global_seed is not None:
