@@ -64,6 +64,12 @@ class Lean(Distribution):
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self.full.sample(sample_shape)
 
+    def cdf(self, value: Tensor) -> Tensor:
+        return self.full.cdf(value)
+
+    def icdf(self, value: Tensor) -> Tensor:
+        return self.full.icdf(value)
+
     def expand(self, batch_shape: Any, _instance: Any = None) -> Lean:
         return type(self)(self.predictor.expand(batch_shape), *self.parameters)
 

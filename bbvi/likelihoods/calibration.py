@@ -63,16 +63,18 @@ def for_link(link: Link, y: Columns, trials: Tensor | float = 1.0) -> dict[str, 
 
 def by_trial(log_density: LogDensity, y: Columns) -> dict[str, Any]:
     """As `for_link` when the link is not stated, with ``starts`` for the likelihood's own latents."""
-    if any(_follows_shifts(log_density, y, step) for step in (y.sd, -y.sd, torch.ones_like(y.sd))):
+    one = torch.ones_like(y.sd)  # the latents are not yet in the data's units, so both sizes are tried
+    sizes = (y.sd, y.sd), (-y.sd, -y.sd), (one, one), (one, y.sd)
+    if any(_follows_shifts(log_density, y, 0.3 * residual, 0.05 * shift) for residual, shift in sizes):
         found = for_link("identity", y)
     else:
         found = _by_best_constant(log_density, y)
     return found | {"starts": _best_latents(log_density, y, found["start"])}
 
 
-def _follows_shifts(log_density: LogDensity, y: Columns, step: Tensor) -> bool:
+def _follows_shifts(log_density: LogDensity, y: Columns, residual: Tensor, shift: Tensor) -> bool:
     """Whether p(y + c | predictor + c) = p(y | predictor)."""
-    predictor, shift = y.values + 0.3 * step, 0.05 * step
+    predictor = y.values + residual
     return _equivariant(log_density, y, predictor, predictor + shift, y.values + shift, 0.0)
 
 
@@ -91,7 +93,7 @@ def _equivariant(
     change = (log_density(Typical(), moved, y.values) - before).abs()
     try:
         left = (log_density(Typical(), moved, moved_y) + jacobian - before).abs()
-    except (IndexError, RuntimeError):  # y is an index, which cannot be moved
+    except (IndexError, RuntimeError, ValueError):  # the likelihood admits no such y
         return False
     undone = change.isfinite() & (left < 1e-5 * change)
     return bool(y.average(undone.double()).mean() > EQUIVARIANT_SHARE)

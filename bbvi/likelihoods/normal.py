@@ -13,7 +13,8 @@ from bbvi.likelihoods.base import Lean, built_in
 
 class LeanNormal(Lean):
     def build(self) -> Distribution:
-        return Normal(self.predictor, *self.parameters)
+        (sigma,) = self.parameters
+        return Normal(self.predictor, sigma)
 
     def log_prob(self, value: Tensor) -> Tensor:
         (sigma,) = self.parameters

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -28,10 +29,15 @@ def draws_for(rows: int) -> int:
     return int(np.clip(TOTAL_CELLS // max(rows, 1), FEWEST_DRAWS, MOST_DRAWS))
 
 
-def predictions(model: ModelCallable, draws: Values, data: Dataset) -> Iterator[dict[str, np.ndarray]]:
-    """`intervals` for consecutive runs of the data's rows. Locals that ``draws`` lacks follow their prior."""
+def predictions(
+    model: ModelCallable, draws: Values, data: Dataset, width: int = 1
+) -> Iterator[dict[str, np.ndarray]]:
+    """`intervals` for consecutive runs of the data's rows. Locals that ``draws`` lacks follow their prior.
+
+    ``width`` is the number of values in one row's response, which sets the length of a run.
+    """
     draws = {name: value.to(data.device) for name, value in draws.items()}
-    for batch in data.chunks(max(1, CHUNK_CELLS // _count(draws)), sharded=False):
+    for batch in data.chunks(max(1, CHUNK_CELLS // (_count(draws) * width)), sharded=False):
         with scope(data.encoding.dtype, data.device):
             columns = intervals(model, draws, batch, seed=batch.rows.start)  # type: ignore[union-attr]
         yield columns
@@ -74,7 +80,8 @@ def simulate(
         quantiles = (torch.arange(count) + 0.5) / count
         if not one({name: value[0] for name, value in draws.items()}, quantiles[0]):
             return {}
-        with suppress(RuntimeError, ValueError):  # many samplers, and some models, cannot be vmapped
+        with suppress(RuntimeError, ValueError), warnings.catch_warnings():  # not all can be vmapped
+            warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.func.vmap(one, randomness="different")(draws, quantiles)
         each = [one({name: value[i] for name, value in draws.items()}, quantiles[i]) for i in range(count)]
         return {name: torch.stack([found[name] for found in each]) for name in each[0]}

@@ -1,0 +1,65 @@
+"""The levels of a factor as text, whether a file holds them as words or as numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bbvi.data.table import Table
+
+AFFIRMATIVE = {"1", "y", "yes", "t", "true", "success", "pass", "passed", "positive", "present", "on", "ja"}
+NEGATIVE = {"0", "n", "no", "f", "false", "failure", "fail", "failed", "negative", "absent", "off", "none"}
+
+
+def labels(table: Table, column: str, values: Iterable[Any]) -> list[str]:
+    """Some of a column's values as text. 7 and 7.0 are both "7"."""
+    if column in table.levels:
+        return [table.levels[column][code] for code in values]
+    return [str(int(value)) if value % 1 == 0 else str(value) for value in values]
+
+
+def in_order(levels: Iterable[str]) -> list[str]:
+    """Numbers by size, then words alphabetically."""
+    return sorted(levels, key=lambda level: (isinstance(_value(level), str), _value(level), level))
+
+
+def zero_then_one(levels: Sequence[str]) -> list[str]:
+    """Two levels, the one that counts as 1 last: by its meaning if that is plain, else alphabetically."""
+
+    def leaning(level: str) -> int:
+        word = level.strip().casefold()
+        return (word in AFFIRMATIVE) - (word in NEGATIVE or word.startswith(("not ", "no ", "non-")))
+
+    return sorted(levels, key=lambda level: (leaning(level), level))
+
+
+class Coder:
+    """Maps a column to positions among the training levels; an unseen level gets the position after them."""
+
+    def __init__(self, column: str, levels: Sequence[str]) -> None:
+        self.column, self.unseen = column, len(levels)
+        self.positions = {level: position for position, level in enumerate(levels)}
+        self.by_value = {_value(level): position for position, level in enumerate(levels)}
+
+    def __call__(self, table: Table) -> np.ndarray:
+        codes, values = pd.factorize(np.asarray(table.columns[self.column]))
+        return np.array([self._position(text) for text in labels(table, self.column, values)], np.int64)[
+            codes
+        ]
+
+    def _position(self, text: str) -> int:
+        exact = self.positions.get(text)
+        return self.by_value.get(_value(text), self.unseen) if exact is None else exact
+
+
+def _value(level: str) -> Any:
+    """What a level is read as in a file where its column holds only numbers: "007" is 7 and "True" is 1."""
+    for number in (int, float):
+        try:
+            return level if (value := number(level)) != value else value  # "Nan" is a name
+        except ValueError:
+            continue
+    return {"true": 1, "false": 0}.get(level.casefold(), level)

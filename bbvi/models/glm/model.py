@@ -1,0 +1,168 @@
+"""Generalised linear models with varying intercepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, HalfNormal, Normal
+
+from bbvi.approximation import Approximation
+from bbvi.core.latent import Latent, Values
+from bbvi.core.model import Model
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import Table
+from bbvi.errors import InputError
+from bbvi.likelihoods import resolve
+from bbvi.models.glm import learning, results
+from bbvi.models.glm.columns import listed
+from bbvi.models.glm.design import Design, check_new_rows
+from bbvi.models.glm.response import choose_likelihood, numbers
+
+# A batch's entries beside the user's own columns.
+MATRIX, OFFSET, GROUP = "<design matrix>", "<log exposure>", "<group {}>"
+Names = Sequence[str] | str | None
+
+
+class GLM(Model):
+    """y ~ likelihood(intercept + x · coef + Σ effect[group] + log exposure).
+
+    Priors are on standardised features, and on a standardised target under an identity link:
+    intercept ~ N(0, ``intercept_prior``), coef ~ N(0, ``coef_prior``), and for each group column
+    effect ~ N(0, sd) with sd half-normal of scale ``group_sd_prior``. Results are in the data's units.
+
+    >>> model = GLM(target="ticks", features=["height"], groups=["brood"], likelihood="poisson")
+    """
+
+    name = "glm"
+
+    def __init__(
+        self,
+        target: str | None = None,
+        features: Names = None,
+        groups: Names = None,
+        *,
+        exposure: str | None = None,
+        trials: str | None = None,
+        categorical: Names = None,
+        columns: Names = None,
+        likelihood: str | Callable[..., Any] | None = None,
+        intercept_prior: float = 5.0,
+        coef_prior: float = 2.5,
+        group_sd_prior: float = 2.5,
+        sigma_prior: float | None = None,
+        concentration_prior: float | None = None,
+    ) -> None:
+        super().__init__(**{k: v for k, v in locals().items() if k not in ("self", "__class__")})
+        for name, value in self.arguments.items():
+            if name.endswith("_prior") and value is not None:
+                if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf):
+                    raise InputError(f"model.{name} is a prior's scale and must be above 0, not {value!r}.")
+                self.arguments[name] = float(value)
+        self.observed = target if isinstance(target, str) else None
+        self.likelihood = choose_likelihood(self.arguments)
+
+    def forward(self, latent: Latent, batch: Batch) -> Distribution:
+        return self.likelihood(latent, self.predictor(latent, batch), batch)
+
+    def predictor(self, latent: Latent, batch: Batch) -> Tensor:
+        """(rows,), or (rows, classes) with the first class as the reference."""
+        priors, groups, outputs = self.arguments, self.learned["groups"], self.outputs
+        zeros = torch.zeros(outputs)
+        intercept = latent("intercept", Normal(zeros, priors["intercept_prior"]), init=zeros + self.start)
+        weights = (self.centre / self.unit + intercept)[..., None]
+        if self.design.labels:
+            coef = latent(
+                "coef", Normal(torch.zeros(*outputs, len(self.design.labels)), priors["coef_prior"])
+            )
+            weights = torch.cat([weights, coef], -1)
+        predictor = (self.unit * weights) @ batch[MATRIX].T
+        if groups:
+            ones = torch.ones(len(groups))
+            sds = latent("group_sd", HalfNormal(priors["group_sd_prior"] * ones), init=0.5 * ones)
+            for group, sd in zip(groups, sds.unbind(), strict=True):
+                effect = latent(f"{group}_effect", Normal(torch.zeros(*outputs, len(self.levels[group])), sd))
+                codes = batch[GROUP.format(group)].expand(*outputs, -1)
+                predictor = predictor + (self.unit * effect).gather(-1, codes)
+        if OFFSET in batch:
+            predictor = predictor + batch[OFFSET]
+        return torch.nn.functional.pad(predictor.T, (1, 0)) if outputs else predictor
+
+    # From a table to batches
+
+    def read(self, source: Any, **options: Any) -> Table:
+        factors = [*listed(self.arguments["groups"]), *listed(self.arguments["categorical"]), *self.levels]
+        return super().read(source, **{"as_text": factors, **options})
+
+    def learn(self, table: Table) -> dict[str, Any]:
+        target = self.arguments["target"]
+        return learning.learn(table, self.arguments | {"target": self.observed if target is None else target})
+
+    def adopt(self, learned: dict[str, Any]) -> None:
+        super().adopt(learned)
+        self.observed, self.design = learned["target"], Design(learned)
+        self.likelihood = resolve(choose_likelihood(self.arguments, learned["two_words"]), learned["reads"])
+        self.likelihood.adopt(learned["calibration"])
+        self.centre, self.unit = float(self.likelihood.centre), float(self.likelihood.unit)
+        self.start = (float(self.likelihood.start) - self.centre) / self.unit
+        self.outputs = (self.likelihood.classes - 1,) if self.likelihood.classes else ()
+
+    def select(self, table: Table, *, training: bool) -> Table:
+        names = learning.used_columns(self.learned, self.likelihood.columns, training=training)
+        flat = table.flat()
+        if training:
+            return replace(flat.select(names), notes=(*table.notes, *self.learned["notes"]))
+        # An intercept alone needs no column, but the rows must still be counted.
+        selected = flat.select(names) if names else Table({MATRIX: np.zeros(len(table))})
+        check_new_rows(selected, self.learned, self.design.coders)
+        return selected
+
+    def encode(self, table: Table) -> dict[str, Any]:
+        learned, coders = self.learned, self.design.coders
+        coded = {name: coders[name] for name in learned["coded"]}
+        batch = {name: numbers(table, name, coded) for name in self.likelihood.columns}
+        if (target := learned["target"]) in table.columns:
+            batch[target] = numbers(table, target, coded).astype(float, copy=False)
+        if exposure := learned["exposure"]:
+            batch[OFFSET] = np.log(numbers(table, exposure, {})) - learned["log_exposure"]
+        batch |= {GROUP.format(group): coders[group](table) for group in learned["groups"]}
+        return batch | {MATRIX: self.design.matrix(table).T}
+
+    # From draws to results
+
+    def report(self, draws: Values) -> Values:
+        reported = dict(draws)
+        intercept = self.centre + self.unit * draws["intercept"] - self.learned["log_exposure"]
+        if self.design.labels:
+            reported["coef"] = self.unit * draws["coef"] / self.design.sd.to(intercept)
+            intercept = intercept - reported["coef"] @ self.design.mean.to(intercept)
+        reported["intercept"] = intercept
+        effects = [f"{group}_effect" for group in self.learned["groups"]]
+        for name in ["group_sd", *effects] if effects else []:
+            reported[name] = self.unit * draws[name]
+        first = [name for name in ("intercept", "coef", "group_sd") if name in draws]
+        order = [*first, *(name for name in draws if name not in effects), *effects]  # the long ones last
+        return {name: reported[name] for name in order}
+
+    def dims(self) -> dict[str, list[str]]:
+        classes = ["class"] if self.outputs else []
+        dims = {"intercept": classes, "coef": [*classes, "feature"], "group_sd": ["group"]}
+        return dims | {f"{group}_effect": [*classes, f"{group}_level"] for group in self.learned["groups"]}
+
+    def coords(self) -> dict[str, list[Any]]:
+        groups = self.learned["groups"]
+        coords = {"feature": self.design.labels, "group": groups}
+        coords |= {f"{group}_level": self.levels[group] for group in groups}
+        return coords | ({"class": self.levels[self.learned["target"]][1:]} if self.outputs else {})
+
+    def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+        return results.predict(self, approximation, data)
+
+    def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
+        return results.describe(self, approximation)

@@ -1,0 +1,1 @@
+name: negative_binomial

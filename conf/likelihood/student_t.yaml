@@ -1,0 +1,1 @@
+name: student_t
