@@ -29,6 +29,8 @@ def run_suite(name: str, quick: bool, data: Path | None) -> list[dict]:
             return run(quick, data)
         reason = "it needs --data"
     except ModuleNotFoundError as error:
+        if str(error.name).startswith("bbvi"):
+            raise
         reason = f"{error.name} is not installed"
     except FileNotFoundError as error:
         reason = f"{error.filename or error} is absent"

@@ -4,6 +4,6 @@ Their variational fits share one recipe: a full-rank Gaussian, and Adam with cli
 """
 
 STEPS = 20_000
-CLIP = 10.0
+CLIP = 1000.0  # without clipping some fits diverge; at the usual 10, it biases those with one particle
 FIRST_RATE, LAST_RATE = 0.1, 0.0001
 RATE_DECAY = (LAST_RATE / FIRST_RATE) ** (1 / STEPS)
