@@ -85,10 +85,11 @@ def interpret(name: str, spellings: pa.Array, counts: np.ndarray, conventions: C
 
 
 def tidy(text: pa.Array) -> pa.Array:
-    """Strings without outer padding and with accents composed, so that what looks equal is equal."""
+    """Strings with no padding, plain spaces and composed accents, so that what looks equal is equal."""
     text = pc.utf8_trim(text, " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff")
     if pc.string_is_ascii(text).false_count:
-        return pa.array([unicodedata.normalize("NFC", cell) for cell in text.to_pylist()], text.type)
+        cells = pc.replace_substring(text, "\u00a0", " ").to_pylist()
+        return pa.array([unicodedata.normalize("NFC", cell) for cell in cells], text.type)
     return text
 
 

@@ -137,10 +137,13 @@ def _is_data(record: Record, numeric: set[int]) -> bool:
 
 
 def _is_units(record: Record, numeric: set[int]) -> bool:
-    """Whether it has words above several numeric columns, and nothing else but remarks in brackets."""
+    """Whether it holds only dashes, or only words above numeric columns and remarks in brackets."""
+    if len(record.filled) > 1 and not "".join(record.cells).strip("- "):
+        return True
     present = {j: record.cells[j].strip() for j in record.filled if not _is_missing(record.cells[j])}
     wordy = all(cell[0] in "([" or j in numeric for j, cell in present.items())
-    return wordy and len(numeric & present.keys()) > 1 and not any(map(looks_numeric, present.values()))
+    above_numbers = len(record.cells) > 1 and not numeric.isdisjoint(present)
+    return wordy and above_numbers and not any(map(looks_numeric, present.values()))
 
 
 def _is_numbered_header(record: Record, body: list[Record]) -> bool:
