@@ -129,6 +129,23 @@ def test_useless_default_features_are_named_and_cost_no_rows(frame):
     assert "['x', 'twice'] are collinear" in data.table.notes[-1]
 
 
+def test_nested_labels_are_told_apart_by_their_parent(frame):
+    frame.loc[0, "site"] = np.nan
+    model, data = prepared(frame[["y", "colour", "site"]], groups="Colour/site")
+    assert (model.coords()["group"], model.coords()["feature"], len(data)) == (
+        ["colour", "colour:site"],
+        [],
+        ROWS - 1,
+    )
+    pairs = model.coords()["colour:site_level"]
+    assert sorted(pairs) == sorted({f"{row.colour}:{row.site:g}" for row in frame[1:].itertuples()})
+    effects = {"colour_effect": np.zeros(3), "colour:site_effect": np.arange(float(len(pairs)))}
+    posterior = with_draws(model, intercept=0.0, group_sd=[1.0, 1.0], sigma=1.0, **effects)
+    rows = posterior.predict({"site": [7, 7, 8], "colour": ["red", "blue", "red"]})
+    expected = [pairs.index("red:7"), pairs.index("blue:7"), 0]
+    np.testing.assert_allclose((rows.prediction - model.centre) / model.unit, expected, atol=1e-9)
+
+
 def test_a_matrix_stands_for_its_columns(frame):
     model, data = prepared({"y": frame.y.to_numpy(), "x": features_of(frame)}, features="x")
     assert model.coords()["feature"] == ["x1", "x2", "x3"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from bbvi.core.bijections import bijection
 from bbvi.core.latent import Given, Latent, Values
 from bbvi.torch_state import seeded
 
@@ -60,7 +61,7 @@ class Typical(Given):
 def _central(prior: Distribution) -> Tensor:
     """What 0 maps to on a continuous support; a fixed draw on any other."""
     try:
-        transform = torch.distributions.biject_to(prior.support)
+        transform = bijection(prior)
     except NotImplementedError:
         with seeded(0):
             return prior.sample()

@@ -19,6 +19,7 @@ PARTS = {
     "groups": "a group",
     "exposure": "the exposure",
 }
+COMPATIBLE = PARTS["features"], PARTS["exposure"]
 
 
 def assign(table: Table, asked: Mapping[str, Any], reserved: Sequence[str]) -> dict[str, Any]:
@@ -36,15 +37,11 @@ def assign(table: Table, asked: Mapping[str, Any], reserved: Sequence[str]) -> d
     taken: dict[str, str] = {}
     for part, words in PARTS.items():
         for name in parts[part]:
-            if taken.setdefault(name, words) != words and {taken[name], words} != {
-                "a feature",
-                "the exposure",
-            }:
+            if taken.setdefault(name, words) != words and (taken[name], words) != COMPATIBLE:
                 raise InputError(f"Column {name!r} cannot be both {taken[name]} and {words}.")
 
-    notes = []
+    notes, spoken_for = [], {*taken, *map(flat.find, reserved)}
     if asked["features"] is None:
-        spoken_for = {*taken, *map(flat.find, reserved)}
         for name in dict.fromkeys([*(parts["columns"] or flat.columns), *parts["categorical"]]):
             if name in spoken_for:
                 continue
@@ -52,7 +49,7 @@ def assign(table: Table, asked: Mapping[str, Any], reserved: Sequence[str]) -> d
                 notes.append(f"Column {name!r} is not used as a feature: {reason}.")
             else:
                 parts["features"].append(name)
-    for name in set(parts["categorical"]) - {*parts["features"], *parts["groups"], *parts["target"]}:
+    for name in set(parts["categorical"]) - {*parts["features"], *spoken_for}:
         raise InputError(f"Column {name!r} is in model.categorical but not among model.features.")
     return {
         "target": parts["target"][0],

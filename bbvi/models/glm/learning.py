@@ -8,17 +8,19 @@ from typing import Any
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models.glm import response
-from bbvi.models.glm.columns import assign
+from bbvi.models.glm.columns import assign, listed
 from bbvi.models.glm.design import Design, Survey
 from bbvi.models.glm.levels import Coder
+from bbvi.models.glm.nesting import nest
 
 
 def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:
     """Two passes over the table, in chunks. ``asked`` holds the arguments of `GLM`."""
+    table, groups, combined = nest(table, listed(asked["groups"]))
     flat = table.flat()
     words = flat.levels.get(flat.find(asked["target"]), []) if isinstance(asked["target"], str) else []
     likelihood = response.with_columns_read(response.choose_likelihood(asked, len(words) == 2), flat)
-    parts = assign(table, asked, likelihood.columns)
+    parts = assign(table, {**asked, "groups": groups}, [*likelihood.columns, *combined])
     target, exposure, notes = parts["target"], parts["exposure"], parts["notes"]
 
     used = flat.select(used_columns(parts, likelihood.columns, training=True))
@@ -32,12 +34,9 @@ def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:
     levels = dict(survey.levels)
     if target in levels:
         levels[target] = response.target_levels(likelihood, target, levels[target])
-    notes += [
-        f"Column {n!r} is not used as a feature: it is constant."
-        for n in parts["features"]
-        if not survey.varies(n)
-    ]
     features = list(filter(survey.varies, parts["features"]))
+    constant = [name for name in parts["features"] if not survey.varies(name)]
+    notes += [f"Column {name!r} is not used as a feature: it is constant." for name in constant]
 
     coded = {target, *used.levels} & levels.keys()
     coders = {name: Coder(name, levels[name]) for name in coded}
@@ -54,14 +53,18 @@ def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:
             "try likelihood=poisson or likelihood=negative_binomial."
         )
 
-    learned = parts | survey.scaling(features)
-    learned |= {"features": features, "levels": levels, "coded": sorted(coded), "calibration": calibration}
-    learned |= {
+    learned = {
+        **parts,
+        **survey.scaling(features),
+        "features": features,
+        "constant": constant,
+        "levels": levels,
+        "coded": sorted(coded),  # the columns that the likelihood gets as codes
+        "calibration": calibration,
         "log_exposure": survey.log_exposure,
         "reads": likelihood.columns,
         "two_words": len(words) == 2,
     }
-    learned["constant"] = [name for name in parts["features"] if name not in features]
     tied, exact = Design(learned).dependencies(survey.sample, sample[target].double().numpy())
     if likelihood.link in ("identity", "log_scale") and not survey.varies(target):
         raise InputError(f"The target {target!r} is the same in every usable row; there is nothing to fit.")

@@ -23,7 +23,7 @@ def labels(table: Table, column: str, values: Iterable[Any]) -> list[str]:
 
 def in_order(levels: Iterable[str]) -> list[str]:
     """Numbers by size, then words alphabetically."""
-    return sorted(levels, key=lambda level: (isinstance(_value(level), str), _value(level), level))
+    return sorted(levels, key=lambda level: (isinstance(value_of(level), str), value_of(level), level))
 
 
 def zero_then_one(levels: Sequence[str]) -> list[str]:
@@ -42,7 +42,7 @@ class Coder:
     def __init__(self, column: str, levels: Sequence[str]) -> None:
         self.column, self.unseen = column, len(levels)
         self.positions = {level: position for position, level in enumerate(levels)}
-        self.by_value = {_value(level): position for position, level in enumerate(levels)}
+        self.by_value = {value_of(level): position for position, level in enumerate(levels)}
 
     def __call__(self, table: Table) -> np.ndarray:
         codes, values = pd.factorize(np.asarray(table.columns[self.column]))
@@ -52,14 +52,15 @@ class Coder:
 
     def _position(self, text: str) -> int:
         exact = self.positions.get(text)
-        return self.by_value.get(_value(text), self.unseen) if exact is None else exact
+        return self.by_value.get(value_of(text), self.unseen) if exact is None else exact
 
 
-def _value(level: str) -> Any:
+def value_of(level: str) -> Any:
     """What a level is read as in a file where its column holds only numbers: "007" is 7 and "True" is 1."""
     for number in (int, float):
         try:
-            return level if (value := number(level)) != value else value  # "Nan" is a name
+            value = number(level)
+            return level if value != value else int(value) if value % 1 == 0 else value  # "Nan" is a name
         except ValueError:
             continue
     return {"true": 1, "false": 0}.get(level.casefold(), level)

@@ -23,6 +23,7 @@ from bbvi.likelihoods import resolve
 from bbvi.models.glm import learning, results
 from bbvi.models.glm.columns import listed
 from bbvi.models.glm.design import Design, check_new_rows
+from bbvi.models.glm.nesting import nest, parts_of
 from bbvi.models.glm.response import choose_likelihood, numbers
 
 # A batch's entries beside the user's own columns.
@@ -65,6 +66,8 @@ class GLM(Model):
                 if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf):
                     raise InputError(f"model.{name} is a prior's scale and must be above 0, not {value!r}.")
                 self.arguments[name] = float(value)
+            if name in ("features", "groups", "categorical", "columns") and value is not None:
+                self.arguments[name] = listed(value)
         self.observed = target if isinstance(target, str) else None
         self.likelihood = choose_likelihood(self.arguments)
 
@@ -98,6 +101,7 @@ class GLM(Model):
 
     def read(self, source: Any, **options: Any) -> Table:
         factors = [*listed(self.arguments["groups"]), *listed(self.arguments["categorical"]), *self.levels]
+        factors += [part for group in listed(self.arguments["groups"]) for part in parts_of(group)]
         return super().read(source, **{"as_text": factors, **options})
 
     def learn(self, table: Table) -> dict[str, Any]:
@@ -115,7 +119,7 @@ class GLM(Model):
 
     def select(self, table: Table, *, training: bool) -> Table:
         names = learning.used_columns(self.learned, self.likelihood.columns, training=training)
-        flat = table.flat()
+        flat = nest(table.flat(), self.learned["groups"])[0]
         if training:
             return replace(flat.select(names), notes=(*table.notes, *self.learned["notes"]))
         # An intercept alone needs no column, but the rows must still be counted.

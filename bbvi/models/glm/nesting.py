@@ -1,0 +1,50 @@
+"""Groups made of several columns: ``school:class`` is each pair, and ``school/class`` adds ``school``."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from bbvi.data.table import Table
+from bbvi.models.glm.levels import labels, value_of
+
+
+def parts_of(group: str) -> list[str]:
+    return re.split("[:/]", group)
+
+
+def nest(table: Table, groups: Sequence[str]) -> tuple[Table, list[str], list[str]]:
+    """The table with a text column for each combination, all the groups, and the columns combined."""
+    names, combined = [], []
+    for group in groups:
+        if len(parts_of(group)) == 1 or group.strip().casefold() in map(str.casefold, table.columns):
+            names.append(group)
+            continue
+        terms = ([table.find(part) for part in term.split(":")] for term in group.split("/"))
+        for columns in itertools.accumulate(terms):
+            names.append(name := ":".join(columns))
+            combined += columns
+            if len(columns) > 1:
+                codes, levels = _combinations(table.select(columns))
+                table = replace(
+                    table, columns=table.columns | {name: codes}, levels=table.levels | {name: levels}
+                )
+    return table, names, combined
+
+
+def _combinations(table: Table) -> tuple[np.ndarray, list[str]]:
+    known: dict[tuple[str, ...], int] = {}
+    codes, done = np.full(len(table), -1, np.int32), 0
+    for chunk in table.chunks():
+        complete = np.flatnonzero(~np.any([chunk.missing(name) for name in chunk.columns], axis=0))
+        own, distinct = pd.MultiIndex.from_arrays([v[complete] for v in chunk.columns.values()]).factorize()
+        texts = [labels(table, name, distinct.get_level_values(i)) for i, name in enumerate(table.columns)]
+        keys = zip(*([str(value_of(text)) for text in column] for column in texts), strict=True)
+        codes[done + complete] = np.array([known.setdefault(key, len(known)) for key in keys], np.int32)[own]
+        done += len(chunk)
+    return codes, [":".join(part.replace(":", r"\:") for part in key) for key in known]
