@@ -85,11 +85,13 @@ class Likelihood(nn.Module):
     ) -> Distribution:
         keywords = dict(self.options)
         if self.takes_unit:
-            keywords["unit"] = self.unit.to(predictor)
+            keywords["unit"] = self.unit.to(predictor.device, predictor.dtype)
         if self.takes_batch:
             keywords["batch"] = self._rows(batch or {}, len(repeat))
         if repeat or self.starts:
-            starts = {name: value.to(predictor) for name, value in self.starts.items()}
+            starts = {
+                name: value.to(predictor.device, predictor.dtype) for name, value in self.starts.items()
+            }
             latent = Repeated(latent, repeat, self.shapes, starts)
         distribution = self.function(latent, predictor, **keywords)
         if not hasattr(distribution, "log_prob"):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 from torch.distributions import Distribution, HalfNormal, Normal
+from torch.nn.functional import mse_loss
 
 from bbvi.core.latent import Latent
 from bbvi.likelihoods.base import Lean, built_in
@@ -18,8 +20,8 @@ class LeanNormal(Lean):
 
     def log_prob(self, value: Tensor) -> Tensor:
         (sigma,) = self.parameters
-        residual = self.predictor - value
-        return residual * residual * (-0.5 / (sigma * sigma)) - (sigma * math.sqrt(2 * math.pi)).log()
+        squares = mse_loss(*torch.broadcast_tensors(self.predictor, value), reduction="none")  # one pass
+        return squares * (-0.5 / (sigma * sigma)) - (sigma * math.sqrt(2 * math.pi)).log()
 
 
 @built_in("identity")
