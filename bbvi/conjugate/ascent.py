@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bbvi.conjugate.engine import Engine, Rows, Sweep
 from bbvi.errors import InputError
+from bbvi.updates.stopping import WINDOW, resolvable, stalled
 
 TOLERANCE = 1e-3  # nats
-WINDOW = 5
 
 
 @dataclass
 class Ascent:
     """Plain sweeps crawl where components overlap. Nesterov's momentum takes about the root of their number.
 
-    ``slack`` is a gain per sweep, in nats, too small to be worth a pass over the data.
+    It ends when the exact update would gain under ``tolerance`` nats, or sweeps keep gaining under ``slack``.
     """
 
     proposal: Tensor  # where the next sweep is taken
     slack: float = TOLERANCE
+    tolerance: float = TOLERANCE
     best: Sweep | None = None
+    sweeps: int = 0
     streak: int = 0
-    gains: list[float] = field(default_factory=list)
+    bounds: list[float] = field(default_factory=list)
     finished: bool = False
 
     def advance(self, engine: Engine, rows: Rows) -> bool:
         """Take one sweep; say whether it raised the bound."""
         sweep, last = engine.sweep(self.proposal, rows), self.best
+        self.sweeps += 1
         if last is None and not math.isfinite(sweep.bound):
             raise InputError("The expected log joint is not finite at the start; check the data and priors.")
         if last is not None and not sweep.bound > last.bound:
@@ -39,13 +43,12 @@ class Ascent:
             self.proposal, self.streak = last.target, 0
             return False
         self.best, self.proposal = sweep, sweep.target
-        if last is not None:
-            self.gains = [*self.gains[1 - WINDOW :], sweep.bound - last.bound]
-            if sweep.gain > self.gains[-1] / 20:  # a fast descent would only overshoot
-                self.streak += 1
-                self.proposal = last.target.lerp(sweep.target, 1 + self.streak / (self.streak + 3))
-        crawling = len(self.gains) == WINDOW and sum(self.gains) < WINDOW * self.slack
-        self.finished = crawling or sweep.gain < TOLERANCE
+        self.bounds = [*self.bounds[-WINDOW:], sweep.bound]
+        if last is not None and sweep.gain > (sweep.bound - last.bound) / 20:  # else it would overshoot
+            self.streak += 1
+            self.proposal = last.target.lerp(sweep.target, 1 + self.streak / (self.streak + 3))
+        arrived = sweep.gain < resolvable(self.tolerance, sweep.bound)
+        self.finished = arrived or stalled(self.bounds, self.slack / 2)
         return True
 
     def run(self, engine: Engine, rows: Rows, sweeps: int) -> Sweep:
@@ -57,8 +60,11 @@ class Ascent:
         return self.best
 
     def snapshot(self) -> dict[str, Any]:
-        return asdict(self)
+        return vars(self) | {"best": self.best and vars(self.best)}
 
     @classmethod
-    def restore(cls, snapshot: dict[str, Any]) -> Ascent:
-        return cls(**snapshot | {"best": snapshot["best"] and Sweep(**snapshot["best"])})
+    def restore(cls, snapshot: dict[str, Any], device: torch.device) -> Ascent:
+        def moved(fields: dict[str, Any]) -> dict[str, Any]:
+            return {name: x.to(device) if torch.is_tensor(x) else x for name, x in fields.items()}
+
+        return cls(**moved(snapshot) | {"best": snapshot["best"] and Sweep(**moved(snapshot["best"]))})

@@ -34,6 +34,7 @@ class Sweep:
     natural: Tensor
     rows_term: float  # E[log p(x, z | β) − log q(z)]; under EM, the log likelihood
     prior_term: float  # −KL(q(β) ‖ p(β)); under EM, the log prior
+    totals: Tensor  # the rows' features summed for each component
     target: Tensor  # the best global factors for these local ones
     gain: float  # what moving to the target would add to the bound, before the locals follow
 
@@ -54,8 +55,8 @@ class Engine:
         naturals = [prior.natural for prior in self.priors]
         self._shapes = [[part.shape for part in natural] for natural in naturals]
         self._sizes = [part.numel() for natural in naturals for part in natural]
-        self.prior = _flat(naturals)
-        self._prior_normalizer = _log_normalizer(self.priors)
+        self.prior = flat(naturals)
+        self.prior_normalizer = log_normalizer(self.priors)
 
     def factors(self, natural: Tensor) -> list[Factor]:
         parts = iter(natural.split(self._sizes))
@@ -88,7 +89,7 @@ class Engine:
     @cached_property
     def shape(self) -> tuple[int, int]:
         """The number of components, and of the numbers that a row's features take up."""
-        coefficients = self.statement.coefficients(*self.expected(self.priors))
+        coefficients = self.statement.coefficients(*self._prior_expected)
         if coefficients.dim() != 2:
             shape = tuple(coefficients.shape)
             raise InputError(f"A Conjugate's coefficients must be (components, features), not {shape}.")
@@ -107,45 +108,61 @@ class Engine:
     def sweep(self, natural: Tensor, rows: Rows) -> Sweep:
         """Optimise the local factors. The bound is NaN, at no cost, if ``natural`` is no distribution."""
         factors = self.factors(natural)
-        normalizer = _log_normalizer(factors)
+        normalizer = log_normalizer(factors)
         if not normalizer.isfinite():
-            return Sweep(natural, torch.nan, torch.nan, natural, torch.nan)
+            return Sweep(natural, torch.nan, torch.nan, natural, natural, torch.nan)
         expected = self.expected(factors)
-        rows_term, target = self.update(expected, rows)
-        means, best = _flat(expected), self.factors(target)
+        rows_term, totals, target = self.update(expected, rows)
+        means, best = flat(expected), self.factors(target)
         entropy = 0 if self.point else normalizer - natural @ means
-        prior_term = self.prior @ means - self._prior_normalizer + entropy
-        summit = target @ _flat(self.expected(best)) if self.point else _log_normalizer(best)
+        prior_term = self.prior @ means - self.prior_normalizer + entropy
+        summit = target @ flat(self.expected(best)) if self.point else log_normalizer(best)
         gain = summit - target @ means - entropy
-        return Sweep(natural, float(rows_term), float(prior_term), target, float(gain))
+        return Sweep(natural, float(rows_term), float(prior_term), totals, target, float(gain))
 
-    def update(self, expected: list[Any], rows: Rows) -> tuple[Tensor, Tensor]:
-        """The rows' part of the ELBO, and the natural parameters that are best for their local factors."""
-        coefficients, leaves = self._traced(expected)
-        fixed = coefficients.detach()
-        bound, totals = fixed.new_zeros(()), torch.zeros_like(fixed)
-        for features in rows:
-            part, gradient = self.statement.local.solve(fixed, features)
-            bound += part
-            totals += gradient
+    def update(self, expected: list[Any], rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows' part of the ELBO, its gradient in the coefficients, and the best natural parameters."""
+        traced = self._traced(expected)
+        coefficients = traced[0].detach()
+        bound, totals = coefficients.new_zeros(()), torch.zeros_like(coefficients)
+        for features in rows.chunks:
+            part, gradient = self.statement.local.solve(coefficients, features)
+            bound.add_(part, alpha=rows.weight)
+            totals.add_(gradient, alpha=rows.weight)
         if rows.sharded:
             bound, totals = distributed.total(bound, totals)
-        return rows.weight * bound, self._target(coefficients, leaves, totals, rows.weight)
+        return bound, totals, self._target(*traced, totals)
 
     def assigned(self, weights: Tensor, features: Any) -> Tensor:
         """The best natural parameters when the rows' labels have these probabilities, (K, rows)."""
-        return self._target(*self._traced(self.expected(self.priors)), features.totals(weights), 1.0)
+        return self._target(*self._traced(self._prior_expected), features.totals(weights))
 
-    def _traced(self, expected: list[Any]) -> tuple[Tensor, list[Tensor]]:
+    def _traced(self, expected: list[Any]) -> tuple[Tensor, list[Any]]:
         leaves = [group._make(part.detach().requires_grad_() for part in group) for group in expected]
         with torch.enable_grad():
-            return self.statement.coefficients(*leaves), [leaf for group in leaves for leaf in group]
+            return self.statement.coefficients(*leaves), leaves
 
-    def _target(self, coefficients: Tensor, leaves: list[Tensor], totals: Tensor, weight: float) -> Tensor:
-        with torch.enable_grad():
-            linear = (coefficients * totals).sum()
-        gradients = torch.autograd.grad(linear, leaves, materialize_grads=True)
-        return self.prior.add(_flat([gradients]), alpha=weight)
+    def _target(self, coefficients: Tensor, leaves: list[Any], totals: Tensor) -> Tensor:
+        target, settled = self.prior + _gradient(coefficients, leaves, totals), 0
+        for turn in range(1, len(leaves) if self._coupled else 0):  # each must see the new ones before it
+            settled += sum(part.numel() for part in leaves[turn - 1])
+            leaves = [*self.expected(self.factors(target)[:turn]), *leaves[turn:]]
+            target[settled:] = (self.prior + _gradient(*self._traced(leaves), totals))[settled:]
+        return target
+
+    @cached_property
+    def _prior_expected(self) -> list[Any]:
+        return self.expected(self.priors)
+
+    @cached_property
+    def _coupled(self) -> bool:
+        """Whether the statement multiplies one factor's statistics by another's."""
+        if len(self.priors) == 1:
+            return False
+        moved = [group._make(part + 0.7 for part in group) for group in self._prior_expected]
+        here, there = self._traced(self._prior_expected), self._traced(moved)
+        probe = torch.arange(here[0].numel()).to(self.prior).cos().view_as(here[0])
+        return not _gradient(*here, probe).allclose(_gradient(*there, probe))
 
 
 @dataclass(frozen=True)
@@ -156,9 +173,6 @@ class Rows:
     weight: float = 1.0
     sharded: bool = False
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.chunks)
-
 
 def _part(batch: Batch, start: int, size: int) -> Batch:
     rows, end = batch.rows, min(start + size, batch.size)
@@ -167,10 +181,16 @@ def _part(batch: Batch, start: int, size: int) -> Batch:
     return Batch(batch | by_row, batch.levels, rows)
 
 
-def _flat(groups: Iterable[Iterable[Tensor]]) -> Tensor:
+def _gradient(coefficients: Tensor, leaves: list[Any], totals: Tensor) -> Tensor:
+    with torch.enable_grad():  # a scalar, because passing totals as grad_outputs would import sympy
+        linear = (coefficients * totals).sum()
+    return flat([torch.autograd.grad(linear, [x for group in leaves for x in group], materialize_grads=True)])
+
+
+def flat(groups: Iterable[Iterable[Tensor]]) -> Tensor:
     parts = [part.reshape(-1) for group in groups for part in group]
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def _log_normalizer(factors: list[Factor]) -> Tensor:
+def log_normalizer(factors: list[Factor]) -> Tensor:
     return torch.stack([factor.log_normalizer() for factor in factors]).sum()

@@ -71,7 +71,7 @@ class NormalGamma(Factor):
 
 
 class MultivariateNormalGamma(Factor):
-    """A scalar τ ~ Gamma(concentration, rate) and a vector β ~ N(loc, (τ counts)⁻¹); its values are (β, τ)."""
+    """A scalar τ ~ Gamma(concentration, rate) and β ~ N(loc, (τ counts)⁻¹); its values are (β, τ)."""
 
     class Statistics(NamedTuple):
         log_precision: Tensor

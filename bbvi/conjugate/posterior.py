@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bbvi.approximation import SUMMARY_DRAWS, Approximation
 from bbvi.conjugate.engine import Engine
+from bbvi.conjugate.passes import Pass
 from bbvi.core.latent import Values
 from bbvi.data.dataset import Dataset
 from bbvi.torch_state import scope, seeded
@@ -48,6 +49,13 @@ class Factorised(Approximation):
         count = 2 if self.point else count
         return self.sample(count, 0), torch.full((count,), 1 / count, dtype=self.natural.dtype, device="cpu")
 
+    def mean(self, model: Model) -> Values:
+        with scope(model.dtype), torch.device("cpu"):
+            engine = self.engine()
+            modes = model.report({name: value[None] for name, value in engine.mode(self.natural).items()})
+        exact = {k: v[0] for k, v in modes.items() if self.point or k in engine.statement.mean_at_mode}
+        return exact if len(exact) == len(modes) else super().mean(model) | exact
+
     def memberships(self, data: Dataset) -> Iterator[Tensor]:
         """The rows' expected local latents, (K, rows) on the CPU, for consecutive runs of rows."""
         with scope(self.model.dtype, data.device):
@@ -59,6 +67,14 @@ class Factorised(Approximation):
                 local = engine.statement.local
                 found = [local.memberships(coefficients, part) for part in engine.chunks(run, size)]
             yield torch.cat(found, 1).cpu()
+
+    def held_out(self, data: Dataset) -> float | None:
+        """The mean log probability of a new observation at the factors' modes; None if there is none."""
+        engine = Engine(self.model.conjugate(), point=True)
+        coefficients, sums = engine.coefficients(self.natural.to(data.device)), torch.zeros(2)
+        for features in Pass(engine, data, sharded=False):
+            sums += torch.stack(engine.statement.local.held_out(coefficients, features))
+        return float(sums[0] / sums[1]) if sums[1] else None
 
     def snapshot(self) -> dict[str, Any]:
         return {"natural": self.natural, "point": self.point}

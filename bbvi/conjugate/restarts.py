@@ -31,9 +31,11 @@ def optima(engine: Engine, features: Any, points: Tensor, count: int, random: to
     return leaders
 
 
-def race(engine: Engine, rows: Rows, starts: Iterable[Tensor], to_beat: float = -torch.inf) -> list[Sweep]:
+def race(
+    engine: Engine, rows: Rows, starts: Iterable[Tensor], to_beat: float = -torch.inf, slack: float = 0
+) -> list[Sweep]:
     """Refine the starts, dropping the worst and the repeated ones after each round."""
-    running, leaders = [Ascent(start, SLACK) for start in starts], []
+    running, leaders = [Ascent(start, max(slack, SLACK), SLACK) for start in starts], []
     for sweeps, survivors in ROUNDS:
         ranked = sorted(((a.run(engine, rows, sweeps), a) for a in running), key=lambda pair: -pair[0].bound)
         running, leaders = [], []

@@ -24,6 +24,9 @@ class Locals(Protocol):
     def memberships(self, coefficients: Tensor, features: Any) -> Tensor:
         """Each row's expected share in each component, (K, rows)."""
 
+    def held_out(self, coefficients: Tensor, features: Any) -> tuple[Tensor, Tensor]:
+        """The log probability of new observations, and their number."""
+
 
 class Labels:
     """One categorical latent for each row, which picks a row of the coefficients."""
@@ -42,6 +45,10 @@ class Labels:
     def memberships(self, coefficients: Tensor, features: Features) -> Tensor:
         return self.probabilities(coefficients, features)[0]
 
+    def held_out(self, coefficients: Tensor, features: Features) -> tuple[Tensor, Tensor]:
+        densities = self.probabilities(coefficients, features)[1]
+        return densities.sum(), densities.new_tensor(len(densities))
+
 
 @dataclass(frozen=True)
 class Conjugate:
@@ -58,5 +65,7 @@ class Conjugate:
     local: Locals = field(default_factory=Labels)
     exchangeable: bool = True  # whether relabelling the components leaves the prior unchanged
     black_box_if_small: bool = True  # whether inference=auto should prefer it where it is affordable
+    slack: float = 1e-6  # nats a row: sweeps that keep gaining less are not worth their time
+    mean_at_mode: tuple[str, ...] = ()  # reported values whose posterior mean needs no draws
     width: int | None = None  # numbers held for each row of the features, if not one for each feature
     chunk_rows: int | None = None  # how many rows to take at once, if the width does not tell

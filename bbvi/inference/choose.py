@@ -5,10 +5,13 @@ from __future__ import annotations
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.inference.base import Inference
+from bbvi.inference.conjugate import closed_forms
 from bbvi.settings import Settings
 
 
 def choose(model: Model, data: Dataset, settings: Settings) -> Inference:
+    if (inference := closed_forms(model, data, settings)) is not None:
+        return inference
     from bbvi.inference.blackbox import BlackBox
 
     return BlackBox(model, data, settings)

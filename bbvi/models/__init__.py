@@ -2,5 +2,7 @@
 
 from bbvi.models.glm import GLM
 from bbvi.models.gmm import GaussianMixture
+from bbvi.models.lda import LDA
+from bbvi.models.linear_regression import LinearRegression
 
-__all__ = ["GLM", "GaussianMixture"]
+__all__ = ["GLM", "LDA", "GaussianMixture", "LinearRegression"]

@@ -97,6 +97,7 @@ class GaussianMixture(Model):
             lambda batch: components.features(batch["x"]),
             exchangeable=self.weights.exchangeable,
             black_box_if_small=self.weights.exchangeable,
+            mean_at_mode=("weights", "means"),
             width=components.width,
         )
 
@@ -152,11 +153,7 @@ class GaussianMixture(Model):
                     f"row {start + row + 1}, but the likelihood {self.likelihood.name} needs {support}."
                 )
             start += len(chunk)
-        if training and (left_out := self.learned["left_out"]):
-            listed = ", ".join(f"{name} ({why})" for name, why in list(left_out.items())[:12])
-            note = f"Columns left out: {listed}{', ...' * (len(left_out) > 12)}."
-            table = replace(table, notes=(*table.notes, note))
-        return table
+        return replace(table, notes=table.notes + numeric_columns.notes(self.learned)) if training else table
 
     def _select(self, table: Table, columns: list[str]) -> Table:
         return numeric_columns.numeric(table, [*columns, *self.extras])

@@ -39,6 +39,12 @@ def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[s
     return {"columns": used, "left_out": left_out, "centre": centre[varies], "scale": scale[varies]}
 
 
+def notes(learned: dict[str, Any]) -> tuple[str, ...]:
+    """What `survey` left out, in words."""
+    listed = [f"{name} ({why})" for name, why in learned["left_out"].items()]
+    return (f"Columns left out: {', '.join(listed[:12])}{', ...' * (len(listed) > 12)}.",) if listed else ()
+
+
 def numeric(table: Table, names: Sequence[str]) -> Table:
     """These columns alone. A matrix that holds just them stays whole, which is far quicker to read."""
     flat = table.flat()

@@ -1,0 +1,84 @@
+"""How far a mean-field q falls short, from draws of its global factors with the labels summed out."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bbvi.conjugate.engine import Engine, Rows, Sweep, flat
+from bbvi.conjugate.features import Features
+from bbvi.conjugate.passes import sample_size
+from bbvi.conjugate.statement import NEGLIGIBLE, Labels
+from bbvi.data.dataset import Dataset
+from bbvi.torch_state import seeded
+from bbvi.updates.stopping import resolvable
+
+FEWEST_DRAWS, MOST_DRAWS = 16, 1000
+WORK = 2**21  # draws × components × rows, for narrow features
+BLOCK_CELLS = 2**18
+POWER_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Assessment:
+    elbo: float
+    elbo_se: float
+    log_ratios: Tensor | None  # log p(x, β) − log q(β) for each draw, if every row went into them
+    narrowing: float  # the least ratio of q's sd to the posterior's, in any direction
+
+
+def assess(engine: Engine, sweep: Sweep, data: Dataset, seed: int) -> Assessment:
+    """Summing out a label adds KL(q(label) ‖ p(label | x, β)) to the bound: small, so a sample will do."""
+    (components, width), rows = engine.shape, len(data)
+    size = rows if rows <= 2 * sample_size(engine) else sample_size(engine)
+    count = WORK * 30 // (components * size * (30 + width) + 30 * len(sweep.natural))
+    count = max(FEWEST_DRAWS, min(count, MOST_DRAWS) if size == rows else 0)
+    chunks = list(engine.chunks(data.batch(data.random_rows(size, seed, 0)), engine.chunk_rows()))
+
+    factors = engine.factors(sweep.natural)
+    with seeded(seed):
+        statistics = [factor.statistics(*factor.sample(count)) for factor in factors]
+    expected = engine.expected(factors)
+    centre = engine.statement.coefficients(*expected)
+    drawn = torch.func.vmap(engine.statement.coefficients)(*statistics)
+    gaps = torch.cat([_gaps(centre, drawn, features) for features in chunks], 1)
+    by_draw = gaps.sum(1) * (rows / size)
+    variance = by_draw.var() / count + gaps.mean(0).var(correction=0) * rows * (rows / size - 1)
+
+    deviations = torch.cat([x.reshape(count, -1) for group in statistics for x in group], 1) - flat(expected)
+    linear = (drawn - centre).flatten(1) @ sweep.totals.flatten() + deviations @ (
+        engine.prior - sweep.natural
+    )
+    log_ratios = sweep.bound + by_draw + linear if size == rows or components == 1 else None
+    nearby = engine.update([group._make(x[0] for x in group) for group in statistics], Rows(chunks))[2]
+    narrowing = math.sqrt(1 - _contraction(engine, nearby, Rows(chunks)))
+    return Assessment(sweep.bound + float(by_draw.mean()), float(variance.sqrt()), log_ratios, narrowing)
+
+
+def _gaps(centre: Tensor, drawn: Tensor, features: Features) -> Tensor:
+    """That KL divergence for each draw and row."""
+    labels, normalizers = Labels().probabilities(centre, features)
+    entropies, gaps = normalizers - (features.scores(centre) * labels).sum(0), []
+    for block in drawn.split(max(1, BLOCK_CELLS // labels.numel())):
+        scores = features.scores(block.flatten(0, 1)).unflatten(0, block.shape[:2])
+        linear = (scores.sub_(scores.amax(1, True)) * labels).sum(1)
+        gaps.append(scores.clamp_(min=NEGLIGIBLE).exp_().sum(1).log_() - linear - entropies)
+    return torch.cat(gaps)
+
+
+def _contraction(engine: Engine, natural: Tensor, rows: Rows) -> float:
+    """The rate at which plain sweeps return to the optimum.
+
+    It is the largest share of q's precision that the posterior lacks, because q takes each factor's
+    neighbours as known (for EM, Dempster, Laird and Rubin's fraction of missing information).
+    """
+    gains: list[float] = []
+    for _ in range(POWER_STEPS):
+        sweep = engine.sweep(natural, rows)
+        natural, gains = sweep.target, [*gains, max(sweep.gain, 0.0)]
+        if sweep.gain < max(resolvable(1e-7, 100 * sweep.bound), gains[0] * 1e-5):
+            break
+    return min(1.0, math.sqrt(gains[-1] / gains[-2])) if len(gains) > 1 else 0.0

@@ -1,0 +1,133 @@
+"""Documents from wherever a user keeps them, as a `Table` with one row for each."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bbvi.data.read import read_table
+from bbvi.data.table import Table
+from bbvi.errors import InputError
+
+TEXT, COUNTS, NAME, VOCABULARY = "text", "counts", "document", "vocabulary"
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", "")
+LDAC_SUFFIXES = (".ldac", ".lda-c")
+LDAC_LINE = re.compile(r"\s*\d{1,9}(?:\s+\d{1,9}:\d{1,9})*\s*")
+MOST_WORDS = 10_000_000
+
+
+def read_corpus(source: Any, text: str | None = None, *, strict: bool = True, **options: Any) -> Table:
+    """A folder of text files, a file with a document a line, an LDA-C file, strings, or else a table.
+
+    With ``text``, the name of a column, a .txt file is a table too; unless not ``strict``, as for new
+    documents, where it is a table only if its first line has that name.
+    """
+    if isinstance(source, list | tuple) and source and all(isinstance(item, str) for item in source):
+        return _texts({text or TEXT: source})
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and str(source) else None
+    if path is None or (text and strict) or not (path.is_dir() or path.is_file()):
+        return read_table(source, **options)
+    files = _text_files(path) if path.is_dir() else []
+    suffix = "/" if path.is_dir() else _suffix(path)
+    if not files and suffix not in (*TEXT_SUFFIXES, *LDAC_SUFFIXES):
+        if path.is_dir() and not any(path.rglob("*.parquet")):
+            raise InputError(f"The folder {str(source)!r} holds no text files (.txt, .md or .rst).")
+        return read_table(source, **options)
+    encoding = options.pop("encoding", None)
+    for name in (name for name, value in options.items() if value is not None and name != "missing"):
+        raise InputError(f"data.{name} is for tables; name the column of documents with data.text.")
+    if files:
+        names = [file.relative_to(path).as_posix() for file in files]
+        return _texts({TEXT: [_read(file, encoding) for file in files], NAME: names})
+    lines = _lines(path, encoding)
+    if text and text.casefold() in re.split(r'["\t,;|]+', lines[0].casefold()):
+        return read_table(source, encoding=encoding, **options)
+    if suffix in LDAC_SUFFIXES or all(LDAC_LINE.fullmatch(line) and ":" in line for line in lines[:3]):
+        return _ldac(path, lines, encoding)
+    return _texts({TEXT: lines})
+
+
+def _texts(columns: dict[str, Sequence[str]]) -> Table:
+    table = Table({})
+    for name, cells in columns.items():
+        table.levels[name] = sorted(set(cells))
+        codes = {cell: code for code, cell in enumerate(table.levels[name])}
+        table.columns[name] = np.array([codes[cell] for cell in cells])
+    return table
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _text_files(folder: Path) -> list[Path]:
+    """Those in the folder and below it that are not hidden, with 2.txt before 10.txt."""
+    files = (file for file in folder.rglob("*") if _suffix(file) in TEXT_SUFFIXES and file.is_file())
+    shown = [
+        f
+        for f in files
+        if not any(part.startswith((".", "_SUCCESS")) for part in f.relative_to(folder).parts)
+    ]
+    return sorted(shown, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
+def _read(path: Path, encoding: str | None) -> str:
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        marked = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else None
+        text = content.decode(marked or encoding or "utf-8").removeprefix("\ufeff")
+    except UnicodeError:
+        reason = f"it is not {encoding or 'UTF-8'} text; set data.encoding, such as data.encoding=cp1252."
+    except LookupError:
+        reason = f"data.encoding={encoding} is unknown; try utf-8, cp1252 or shift_jis."
+    except (OSError, EOFError, zlib.error) as error:
+        reason = f"{getattr(error, 'strerror', None) or error}."
+    else:
+        if "\0" not in text:
+            return text
+        reason = "it is not plain text, or is UTF-16 without a mark (data.encoding=utf-16-le)."
+    raise InputError(f"Cannot read {str(path)!r}: {reason}")
+
+
+def _lines(path: Path, encoding: str | None) -> list[str]:
+    if not (text := _read(path, encoding).rstrip("\x1a").rstrip()):
+        raise InputError(f"Cannot read {str(path)!r}: it is empty.")
+    return re.split(r"\r\n|\r|\n", text)  # splitlines would also break at form feeds
+
+
+def _ldac(path: Path, lines: list[str], encoding: str | None) -> Table:
+    """A line is the number of distinct words, then ``id:count`` pairs; the words are in NAME.vocab."""
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        numbers = np.array(line.replace(":", " ").split(), np.int64) if LDAC_LINE.fullmatch(line) else None
+        if numbers is None or len(numbers) != 2 * numbers[0] + 1:
+            raise InputError(
+                f"Line {number} of {str(path)!r} is not LDA-C: the number of distinct words, then so many "
+                f"id:count pairs. It begins {line[:40]!r}."
+            )
+        rows.append(numbers[1:])
+    ids, counts = np.concatenate(rows).reshape(-1, 2).T
+    stem = Path(path.name.removesuffix(".gz")).stem
+    beside = (path.with_name(name) for name in (f"{stem}.vocab", f"{stem}.tokens", "vocab.txt"))
+    listing = next((file for file in beside if file.is_file()), None)
+    words = [word.strip() for word in _lines(listing, encoding)] if listing else []
+    width, limit = int(ids.max(initial=0)) + 1, len(words) or MOST_WORDS
+    if width > limit:
+        known = f"{listing.name} lists" if listing else "the limit is"
+        raise InputError(f"{str(path)!r} uses the word id {width - 1}, from 0, but {known} {limit:,} words.")
+    ends = np.cumsum([0, *(len(row) // 2 for row in rows)])
+    matrix = sparse.csr_matrix((counts, ids, ends), (len(rows), len(words) or width))
+    if not words:
+        note = f"There is no {stem}.vocab beside the file, so words are shown by their ids."
+        return Table({COUNTS: matrix}, constants={VOCABULARY: [str(i) for i in range(width)]}, notes=(note,))
+    return Table({COUNTS: matrix}, constants={VOCABULARY: words})

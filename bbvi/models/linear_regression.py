@@ -1,0 +1,111 @@
+"""Linear regression under its conjugate prior, where the closed forms give the exact posterior."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Gamma, Normal
+
+from bbvi.approximation import Approximation
+from bbvi.conjugate import Conjugate, MultivariateNormalGamma
+from bbvi.conjugate.factors import LOG_2PI
+from bbvi.conjugate.features import Products
+from bbvi.core.latent import Latent, Values
+from bbvi.core.model import Model
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import Table
+from bbvi.models import numeric_columns, predictive
+from bbvi.models.arguments import check_positive
+
+NOISE_SHAPE, NOISE_RATE = 0.5, 5e-7  # one row's worth of belief, in noise far below the target's sd
+
+
+class LinearRegression(Model):
+    """τ ~ Gamma, β ~ N(0, prior_scale² / τ) and y ~ N(β · (1, x), 1 / τ), with x and y standardised.
+
+    `GLM` has categorical features, groups and other likelihoods; this one is exact in a pass over the rows.
+    """
+
+    name, observed = "linear_regression", "y"
+
+    def __init__(self, target: str = "y", features: Sequence[str] | None = None, prior_scale: float = 100.0):
+        features = features if features is None or isinstance(features, str) else list(features)
+        super().__init__(
+            target=target, features=features, prior_scale=check_positive("prior_scale", prior_scale)
+        )
+
+    def forward(self, latent: Latent, batch: Batch) -> Normal:
+        sigma = latent("precision", Gamma(NOISE_SHAPE, NOISE_RATE), init=1.0).rsqrt()
+        prior = Normal(torch.zeros(batch["x"].shape[1] + 1), self.arguments["prior_scale"] * sigma)
+        weights, (centre, scale) = latent("weights", prior), self._target
+        return Normal(centre + scale * (weights[0] + batch["x"] @ weights[1:]), scale * sigma)
+
+    def conjugate(self) -> Conjugate:
+        size, (centre, scale) = len(self.learned["columns"]) + 1, self._target
+        counts, products = torch.eye(size) / self.arguments["prior_scale"] ** 2, Products(size)
+
+        def coefficients(q: MultivariateNormalGamma.Statistics) -> Tensor:
+            """E[log N(y | β · (1, x), 1 / τ)] as a quadratic form in (1, x, y)."""
+            upper = torch.cat([q.quadratic, -q.linear[:, None]], 1)
+            form = torch.cat([upper, torch.cat([-q.linear, q.precision[None]])[None]]) / -2
+            constant = form[0, 0] + (q.log_precision - LOG_2PI) / 2 - np.log(scale)
+            return products.pack(constant[None], 2 * form[:1, 1:], form[None, 1:, 1:])
+
+        return Conjugate(
+            {
+                ("weights", "precision"): MultivariateNormalGamma(
+                    torch.zeros(size), counts, NOISE_SHAPE, NOISE_RATE
+                )
+            },
+            coefficients,
+            lambda batch: products.implicit(torch.column_stack([batch["x"], (batch["y"] - centre) / scale])),
+            black_box_if_small=False,
+            mean_at_mode=("intercept", "coef"),
+            width=2 * size,
+        )
+
+    @property
+    def _target(self) -> tuple[float, float]:
+        return self.learned["target_centre"], self.learned["target_scale"]
+
+    def learn(self, table: Table) -> dict[str, Any]:
+        target = numeric_columns.survey(table, [self.arguments["target"]])
+        learned = numeric_columns.survey(table, self.arguments["features"], target["columns"])
+        return learned | {"target_centre": float(target["centre"]), "target_scale": float(target["scale"])}
+
+    def select(self, table: Table, *, training: bool) -> Table:
+        target = [self.arguments["target"]] * training
+        selected = numeric_columns.numeric(table, [*self.learned["columns"], *target])
+        return (
+            replace(selected, notes=selected.notes + numeric_columns.notes(self.learned))
+            if training
+            else selected
+        )
+
+    def usable(self, table: Table) -> np.ndarray:
+        return numeric_columns.complete(table)
+
+    def encode(self, table: Table) -> dict[str, Any]:
+        cells, size = numeric_columns.matrix(table), len(self.learned["columns"])
+        batch = {"x": (cells[:, :size] - self.learned["centre"]) / self.learned["scale"]}
+        return batch | {"y": cells[:, size]} if cells.shape[1] > size else batch
+
+    def report(self, draws: Values) -> Values:
+        weights, (centre, scale) = draws["weights"], self._target
+        coef = scale * weights[:, 1:] / self.learned["scale"]
+        intercept = centre + scale * weights[:, 0] - coef @ self.learned["centre"]
+        return {"intercept": intercept, "coef": coef, "sigma": scale * draws["precision"].rsqrt()}
+
+    def dims(self) -> dict[str, list[str]]:
+        return {"coef": ["feature"]}
+
+    def coords(self) -> dict[str, list[Any]]:
+        return {"feature": self.learned["columns"]}
+
+    def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+        return predictive.predictions(self, approximation.sample(predictive.draws_for(len(data)), 0), data)

@@ -1,0 +1,91 @@
+"""`GaussianMixture` beside scikit-learn's BayesianGaussianMixture: one sweep, and the whole default fit.
+
+Clusters are unequal, correlated and touch their neighbours. Both tools are scored alike, by the log
+likelihood of new rows at their posterior means. Memory is measured in a fresh process, and time on the
+second fit there.
+"""
+
+import warnings
+
+import numpy as np
+import torch
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import BayesianGaussianMixture
+
+import bbvi
+from bbvi.conjugate.engine import Engine
+from bbvi.conjugate.passes import Pass
+from bbvi.models import GaussianMixture
+from bbvi.torch_state import scope
+from benchmarks.measure import in_fresh_process, timed
+
+COMPONENTS = {2: 5, 10: 10, 50: 20}  # for each number of columns
+HELD_OUT = 20_000
+
+
+def run(quick: bool) -> list[dict]:
+    sizes = [(rows, dim) for dim in COMPONENTS for rows in (10**4, 10**5, 10**6)]
+    found = []
+    for rows, dim in [(10**5, 2)] if quick else sizes:
+        job = f"{rows:,} × {dim}, {COMPONENTS[dim]} components"
+        x = clusters(rows, dim)[HELD_OUT:]
+        for tool, sweep, fit in (("bbvi", _our_sweep, _our_fit), ("scikit-learn", _their_sweep, _their_fit)):
+            found.append({"job": f"sweep, {job}", "tool": tool, "seconds": sweep(x)})
+            found.append(
+                {"job": f"fit, {job}", "tool": tool, **in_fresh_process(_measure, fit, rows, dim).result}
+            )
+    return sorted(found, key=lambda row: row["job"][0] == "f")
+
+
+def clusters(rows: int, dim: int, seed: int = 0) -> np.ndarray:
+    """Held-out rows, then ``rows`` more."""
+    random, count = np.random.default_rng(seed), COMPONENTS[dim]
+    labels = random.choice(count, HELD_OUT + rows, p=random.dirichlet(np.full(count, 5.0)))
+    x = random.standard_normal((len(labels), dim))
+    for k in range(count):
+        shape = np.eye(dim) + random.normal(0, 0.4 / np.sqrt(dim), (dim, dim))
+        x[labels == k] = x[labels == k] @ shape + random.normal(0, 5 / np.sqrt(dim), dim)
+    return x
+
+
+def _measure(fit, rows: int, dim: int) -> dict:
+    new, x = np.split(clusters(rows, dim), [HELD_OUT])
+    (parameters, seconds), memory_mb = peak_memory(timed, fit, x)
+    if seconds < 5:
+        parameters, seconds = timed(fit, x)
+    parts = [np.log(w) + multivariate_normal(m, c).logpdf(new) for w, m, c in zip(*parameters(), strict=True)]
+    return {"seconds": seconds, "memory_mb": memory_mb, "held-out": f"{logsumexp(parts, 0).mean():.4f}"}
+
+
+def _our_fit(x: np.ndarray):
+    posterior = bbvi.fit(GaussianMixture(COMPONENTS[x.shape[1]]), x)
+    return lambda: [posterior.mean[name].numpy() for name in ("weights", "means", "covariances")]
+
+
+def _their_fit(x: np.ndarray, **options):
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        peer = BayesianGaussianMixture(n_components=COMPONENTS[x.shape[1]], random_state=0, **options).fit(x)
+    return lambda: (peer.weights_, peer.means_, peer.covariances_)
+
+
+def _our_sweep(x: np.ndarray) -> float:
+    posterior = bbvi.fit(GaussianMixture(COMPONENTS[x.shape[1]]), x, inference="cavi", max_steps=1)
+    with scope(torch.float64):
+        engine = Engine(posterior.model.conjugate())
+        rows = Pass(engine, posterior.data).rows()
+        return min(timed(engine.sweep, posterior.approximation.natural, rows)[1] for _ in range(_repeats(x)))
+
+
+def _their_sweep(x: np.ndarray) -> float:
+    """What further iterations add to a fit of one."""
+    extra, options = _repeats(x), {"tol": 0, "init_params": "random_from_data"}
+    one, more = (
+        min(timed(_their_fit, x, max_iter=n, **options)[1] for _ in range(2)) for n in (1, 1 + extra)
+    )
+    return (more - one) / extra
+
+
+def _repeats(x: np.ndarray) -> int:
+    return int(np.clip(2e6 // x.size, 2, 30))
