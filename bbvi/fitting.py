@@ -62,6 +62,8 @@ def fit(
         type(every) is not int or every < 1 or not output_dir
     ):
         raise InputError("checkpoint_every_steps must be a whole number of at least 1, and needs output_dir.")
+    if not isinstance(report, bool):
+        raise InputError(f"report must be true or false, not {report!r}.")
     options = {name: value for name, value in (trainer or {}).items() if value is not None}
     check_options(options)
     for cap in options.keys() & set(recipe.CAPS):

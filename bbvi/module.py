@@ -15,6 +15,7 @@ from torch import nn
 
 from bbvi import distributed
 from bbvi.data.dataset import Dataset
+from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.inference.base import Curves, Inference
@@ -23,7 +24,7 @@ from bbvi.posterior import Posterior
 from bbvi.runs import loaders
 from bbvi.runs.curves import History
 from bbvi.runs.own_copy import own_copy
-from bbvi.runs.plain import fingerprint, plain
+from bbvi.runs.plain import plain
 from bbvi.settings import READING, Settings
 from bbvi.torch_state import scope, seeded
 

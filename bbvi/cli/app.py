@@ -36,7 +36,9 @@ def launch(name: str, task: Callable[[Config, Path], None], arguments: list[str]
     def application(config: DictConfig) -> None:
         folder = Path(HydraConfig.get().runtime.output_dir)
         try:
-            task(dict(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)), folder)  # type: ignore[arg-type]
+            with explained():
+                values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+                task(values, folder)
         finally:
             with suppress(OSError):
                 folder.rmdir()  # Hydra made it; it goes only if nothing was written
@@ -78,6 +80,8 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"There is no {group}={option}. Choose from {', '.join(error.options)}."
+    if isinstance(error, OverrideParseException):
+        return f"Cannot understand {error.override!r}. Write KEY=VALUE, and quote it: 'data.columns=[a,b]'."
     if isinstance(error, HydraException | OmegaConfBaseException):
         return " ".join(filter(None, map(str.strip, str(error).splitlines()[:2])))
     if isinstance(error, OSError) and error.filename:

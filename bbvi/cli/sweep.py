@@ -12,15 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from bbvi.cli.app import explained
 
-COLUMNS = (
-    "inference",
-    "elbo",
-    "log_evidence",
-    "comparable_elbo",
-    "comparable_log_evidence",
-    "converged",
-    "reliable",
-)
+COLUMNS = ("inference", "elbo", "elbo_all_labellings", "log_evidence", "perplexity", "converged", "reliable")
 
 
 class Sweep:
@@ -59,8 +51,10 @@ class Sweep:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if finished:
             lines.append("A higher ELBO is better, among runs on the same rows and columns.")
-        if "comparable_elbo" in columns:
-            lines.append("comparable_* adds log K! for a mixture's K! labellings: use it across sizes.")
+        if len({metrics.get("inference") for metrics in finished}) > 1:
+            lines.append("These runs used different methods; set inference= to compare models under one.")
+        if "elbo_all_labellings" in columns:
+            lines.append("elbo_all_labellings adds log K! to a mixture's ELBO: use it to compare sizes.")
         return "\n" + "\n".join(lines)
 
 

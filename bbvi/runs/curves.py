@@ -85,7 +85,7 @@ class EventLogger(Logger):
                 event = Event(wall_time=when, step=step)
                 for name, value in points.items():
                     if isinstance(value, Tensor) and value.ndim == 3:
-                        event.summary.MergeFrom(summary.image(name, value))
+                        event.summary.MergeFrom(summary.image(name, value, dataformats="CHW"))
                     else:
                         event.summary.value.add(tag=name, simple_value=value)
                 records.write(event.SerializeToString())

@@ -20,6 +20,7 @@ from bbvi.torch_state import scope
 
 FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
 CHOSEN = (*CHOICES, "update", "batch_size")
+SHOWN = ("held_out", "perplexity")  # further figures for the terminal, by the start of their names
 LISTED = 10  # rows or columns named on the terminal
 VERDICTS = {
     ("converged", True): "Converged: yes, the optimiser finished.",
@@ -77,6 +78,7 @@ def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
         *description,
         f"Method: {chosen}; {figures['steps']:,} steps in {figures['fit_seconds']:.2f} s.",
         f"ELBO: {posterior.elbo:,.2f}{error} nats.",
+        *(f"{name}: {value:,.4g}" for name, value in figures.items() if name.startswith(SHOWN) and value),
         *(VERDICTS[name, getattr(posterior, name)] for name in ("converged", "reliable")),
         *(f"  {sentence}" for sentence in posterior.advice),
         *([f"Results: {folder.shown}"] if folder else []),
