@@ -1,0 +1,42 @@
+"""`log_prob`, restated for the distributions whose own cannot run under `vmap`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Geometric, Multinomial, Wishart
+
+
+def log_prob(distribution: Any, value: Tensor) -> Tensor:
+    restated = _RESTATED.get(type(distribution))
+    return distribution.log_prob(value) if restated is None else restated(distribution, value)
+
+
+def _geometric(distribution: Geometric, value: Tensor) -> Tensor:
+    return torch.special.xlog1py(value, -distribution.probs) + distribution.probs.log()
+
+
+def _multinomial(distribution: Multinomial, value: Tensor) -> Tensor:
+    orders = (value.sum(-1) + 1).lgamma() - (value + 1).lgamma().sum(-1)
+    return orders + (value * torch.where(value == 0, 0.0, distribution.logits)).sum(-1)
+
+
+def _wishart(distribution: Wishart, value: Tensor) -> Tensor:
+    df, scale, side = distribution.df, distribution.scale_tril, value.shape[-1]
+    root = torch.linalg.cholesky(value)
+    trace = torch.linalg.solve_triangular(scale, root, upper=False).square().sum((-2, -1))
+    log_gamma = (df[..., None] / 2 - torch.arange(side) / 2).lgamma().sum(-1)
+    normaliser = (
+        df * (side * math.log(2) / 2 + _log_diagonal(scale)) + side * (side - 1) * math.log(math.pi) / 4
+    )
+    return (df - side - 1) * _log_diagonal(root) - trace / 2 - normaliser - log_gamma
+
+
+def _log_diagonal(triangle: Tensor) -> Tensor:
+    return triangle.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+_RESTATED: dict[type, Any] = {Geometric: _geometric, Multinomial: _multinomial, Wishart: _wishart}

@@ -1,0 +1,222 @@
+"""log p(x, z) for many draws at once, from a model written for one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from bbvi.core.centring import Pull
+from bbvi.core.latent import Values
+from bbvi.core.model import Model
+from bbvi.core.observations import observe
+from bbvi.core.run import VARYING, Run
+from bbvi.core.sites import Site, Trace, trace
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.errors import InputError
+from bbvi.torch_state import generator, seeded
+
+PROBE_CELLS = 2**21  # the model is first run on at most so much of the data
+MOST_COMBINATIONS = 64  # of a row's discrete locals, for them to be summed out
+
+
+class Terms(NamedTuple):
+    """log p(x, z) = prior + factors + Σ rows (local_prior + likelihood), with draws on the first axis."""
+
+    prior: Tensor
+    factors: Tensor
+    local_prior: Tensor
+    likelihood: Tensor  # with summed-out locals, the whole of a row's term
+    values: Values  # the latents, if recorded
+    unconstrained: Values  # re-centred latents before their bijections, if recorded
+
+
+class Joint:
+    """A model's latents, and its log density as a function of their inputs (see `Site`)."""
+
+    def __init__(self, model: Model, data: Dataset, *, recentre: bool = True, given: Values | None = None):
+        self.model, self.data, self.recentre = model, data, recentre
+        self.pulls: dict[str, Pull] = {}
+        self.vectorised: bool | None = None  # whether the model runs under vmap, once that is known
+        self._given = given or {}
+        cells = sum(value.numel() for value in data.batch(slice(0, 1)).values() if torch.is_tensor(value))
+        if (rows := max(64, PROBE_CELLS // max(1, cells))) < len(data):
+            try:
+                self._survey(data.batch(data.random_rows(rows, 0)))
+                if not self.coupled:
+                    return
+            except InputError:
+                raise
+            except (RuntimeError, IndexError, ValueError):  # it may need all its rows
+                pass
+        self._survey(data.whole())
+
+    def _survey(self, probe: Batch) -> None:
+        self.probe, self.trace = probe, self.traced(probe, self._given)
+        self.sites = self.trace.sites
+        vars(self).pop("rows_independent", None)
+
+    def traced(self, batch: Batch, given: Values) -> Trace:
+        with seeded(0), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*requires_grad=True to a scalar")
+            return trace(self.model, self.model.observed, batch, given, recentre=self.recentre)
+
+    @property
+    def coupled(self) -> bool:
+        """Whether the rows must stay together and in order."""
+        return self.trace.has_factor or not self.rows_independent
+
+    @cached_property
+    def rows_independent(self) -> bool:
+        """Whether some rows, shuffled and on their own, have the terms that they have among all."""
+        random, inputs = generator(0), {}
+        for name, start in self.trace.start.items():
+            if categories := self.sites[name].categories:
+                inputs[name] = torch.randint(categories, start.shape, generator=random)
+            else:
+                inputs[name] = start + 0.1 * torch.randn(start.shape, generator=random)
+        numbers = (
+            np.arange(len(self.data))[self.probe.rows]
+            if isinstance(self.probe.rows, slice)
+            else self.probe.rows
+        )
+        order = np.random.default_rng(0).permutation(self.probe.size)
+        tolerance = torch.finfo(self.model.dtype).eps ** 0.4
+        try:
+            with torch.no_grad(), seeded(0):
+                whole = self._terms(inputs, self.probe, {}, {}, False)
+                for rows in (order[: max(2, len(order) // 2)], order[-3:]):
+                    own = {k: v[rows] if self.sites[k].local else v for k, v in inputs.items()}
+                    part = self._terms(own, self.data.batch(numbers[rows]), {}, {}, False)
+                    expected = whole.prior, whole.factors, whole.local_prior[rows], whole.likelihood[rows]
+                    torch.testing.assert_close(
+                        part[:4], expected, rtol=tolerance, atol=tolerance, equal_nan=True
+                    )
+        except (AssertionError, RuntimeError, IndexError, ValueError):
+            return False
+        return True
+
+    def summable(self) -> list[Site]:
+        """The discrete locals that can be summed out exactly."""
+        sites = [site for site in self.sites.values() if site.local and site.categories]
+        small = sum(site.size * math.log(site.categories) for site in sites) <= math.log(
+            MOST_COMBINATIONS + 0.5
+        )
+        return sites if sites and small and self.rows_independent else []
+
+    def __call__(
+        self,
+        inputs: Values,
+        batch: Batch,
+        *,
+        nudges: Values | None = None,
+        known: Values | None = None,
+        record: torch.Generator | None = None,
+    ) -> Terms:
+        """The terms for each draw. Discrete locals with no inputs are summed out.
+
+        ``known`` holds global latents at given values. With ``record`` the latents' values come back
+        too, those summed out being drawn from their exact conditional.
+        """
+        nudges, known = nudges or {}, known or {}
+        absent = [site for site in self.sites.values() if site.local and site.name not in inputs]
+        combinations = _combinations(absent, batch.size)
+
+        def one(inputs: Values, nudges: Values, known: Values, _: Tensor) -> Terms:
+            def at(labels: Values) -> Terms:
+                return self._terms({**inputs, **labels}, batch, nudges, known, record is not None)
+
+            return self._map(at, combinations) if absent else at({})
+
+        count = next((len(value) for value in (*inputs.values(), *known.values())), 1)
+        terms = self._adaptively(lambda: self._map(one, inputs, nudges, known, torch.empty(count)), count)
+        return self._sum_out(terms, record) if absent else terms
+
+    def run(self, inputs: Values, batch: Batch, nudges: Values, known: Values) -> tuple[Run, Any]:
+        """One draw's run, and what the model returned."""
+        run = Run(self.sites, inputs, batch, self.pulls, nudges, known)
+        output = self.model(run, batch)
+        for name in self.sites.keys() - run.values.keys() - known.keys():
+            raise InputError(VARYING.format(name))
+        return run, output
+
+    def _terms(self, inputs: Values, batch: Batch, nudges: Values, known: Values, record: bool) -> Terms:
+        run, output = self.run(inputs, batch, nudges, known)
+        if output is not None:
+            likelihood = observe(output, batch, self.model.observed)
+            (run.local_factors if likelihood.dim() else run.factors).append(likelihood)
+        return Terms(
+            _total(run.priors.values(), ()),
+            _total(run.factors, ()),
+            _total(run.local_priors.values(), (batch.size,)),
+            _total(run.local_factors, (batch.size,)),
+            run.values if record else {},
+            run.unconstrained if record else {},
+        )
+
+    def _map(self, function: Callable[..., Terms], *arguments: Any) -> Terms:
+        count = len(tree_leaves(arguments)[0])
+        if self.vectorised is not False and count > 1:
+            return torch.func.vmap(function)(*arguments)
+        results = [function(*tree_map(lambda value, i=i: value[i], arguments)) for i in range(count)]
+        return tree_map(lambda *parts: torch.stack(parts) if count > 1 else parts[0][None], *results)
+
+    def _adaptively(self, evaluate: Callable[[], Terms], count: int) -> Terms:
+        """Evaluate under vmap, or draw by draw from the first time that only a loop succeeds."""
+        if self.vectorised is not None:
+            return evaluate()
+        try:
+            terms = evaluate()
+            self.vectorised = True if count > 1 else None
+        except (RuntimeError, TypeError, ValueError):
+            self.vectorised = False
+            try:
+                terms = evaluate()
+            except Exception:
+                self.vectorised = None
+                raise
+        return terms
+
+    def _sum_out(self, terms: Terms, random: torch.Generator | None) -> Terms:
+        """Reduce the second axis, that of the combinations."""
+        rows = terms.local_prior + terms.likelihood
+        marginal = rows.logsumexp(1)
+        if random is not None:
+            race = torch.empty_like(rows).exponential_(generator=random).log()
+            winner = (rows.detach() - race).argmax(1)
+            draws, numbers = torch.arange(len(rows))[:, None], torch.arange(rows.shape[2])
+
+        def chosen(values: Values) -> Values:
+            return {
+                k: v[draws, winner, numbers] if self.sites[k].local else v[:, 0] for k, v in values.items()
+            }
+
+        nothing = marginal.new_zeros(()).expand_as(marginal)
+        return Terms(terms.prior[:, 0], terms.factors[:, 0], nothing, marginal, *map(chosen, terms[4:]))
+
+
+def _total(terms: Iterable[Tensor], shape: tuple[int, ...]) -> Tensor:
+    first, *others = list(terms) or [torch.zeros(()).expand(shape)]
+    return sum(others, first)
+
+
+def _combinations(sites: list[Site], rows: int) -> Values:
+    """Every joint setting of these locals' labels, on the first axis, repeated for each row."""
+    if not sites:
+        return {}
+    table = torch.tensor(
+        list(itertools.product(*(range(s.categories) for s in sites for _ in range(s.size))))
+    )
+    parts = table.split([site.size for site in sites], dim=1)
+    return {
+        site.name: part.reshape(-1, 1, *site.shape).expand(-1, rows, *site.shape)
+        for site, part in zip(sites, parts, strict=True)
+    }

@@ -1,0 +1,189 @@
+"""One run of a model that finds its latents and where they start."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from bbvi.core.bijections import bijection, elementary
+from bbvi.core.centring import placement
+from bbvi.core.densities import log_prob
+from bbvi.core.latent import Values
+from bbvi.core.observations import observe
+from bbvi.core.watch import Watch
+from bbvi.data.dataset import Batch
+from bbvi.errors import InputError
+
+START_DRAWS = 15
+START_BONUS = 3.0  # added to the logit of a discrete latent's given start
+
+
+@dataclass(frozen=True)
+class Site:
+    """A latent. q works on its *inputs*: unconstrained reals, or labels that index ``options``."""
+
+    name: str
+    local: bool
+    shape: torch.Size  # of its inputs, without the axis of rows
+    options: Tensor | None = None  # the values that each element of a discrete latent can take
+    recentred: bool = False
+    joint: bool = False  # its prior correlates its elements
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def categories(self) -> int:
+        return 0 if self.options is None else len(self.options)
+
+
+@dataclass
+class Trace:
+    """The `Latent` of a first run. Latents start at ``given`` values, their ``init``, or mid-prior."""
+
+    rows: int
+    given: Values = field(default_factory=dict)
+    recentre: bool = True
+    differentiable: bool = True
+    sites: dict[str, Site] = field(default_factory=dict)
+    start: Values = field(default_factory=dict)  # inputs
+    spread: Values = field(default_factory=dict)  # the prior's scale on the inputs, where known
+    logits: Values = field(default_factory=dict)  # where the factors of discrete latents start
+    priors: dict[str, Distribution] = field(default_factory=dict)
+    has_factor: bool = False
+    watch: Watch = field(default_factory=Watch)
+    output: Any = None
+
+    def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
+        with self.watch.paused():
+            return self._declare(name, prior, init, local=False)
+
+    def local(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
+        with self.watch.paused():
+            return self._declare(name, prior, init, local=True)
+
+    def factor(self, name: str, value: Tensor) -> None:
+        self.has_factor = True
+
+    def local_factor(self, name: str, values: Tensor) -> None:
+        if torch.as_tensor(values).shape[:1] != (self.rows,):
+            shape = tuple(torch.as_tensor(values).shape)
+            raise InputError(
+                f"Local factor {name!r} has shape {shape}; it needs one value a row, ({self.rows},)."
+            )
+
+    def _declare(self, name: str, prior: Distribution, init: Any, local: bool) -> Tensor:
+        if not isinstance(prior, Distribution):
+            raise InputError(
+                f"The prior of latent {name!r} must be a Distribution, not {type(prior).__name__}."
+            )
+        if name in self.sites:
+            raise InputError(f"The model declares latent {name!r} twice; give each latent its own name.")
+        if local and prior.batch_shape not in ((), (self.rows,)):
+            raise InputError(
+                f"The prior of local latent {name!r} has batch shape {tuple(prior.batch_shape)}, not () or "
+                f"(rows,) = ({self.rows},). For a vector in each row, wrap it in Independent(prior, 1)."
+            )
+        self.priors[name] = prior
+        shape = torch.Size([self.rows] if local else prior.batch_shape) + prior.event_shape
+        init = self.given.get(name, init)
+        if init is not None:
+            init = _expanded(name, torch.as_tensor(init).detach(), shape)
+        if elementary(prior).has_enumerate_support:
+            return self._discrete(name, prior, init, shape, local)
+        return self._continuous(name, prior, init, shape, local)
+
+    def _discrete(self, name: str, prior: Distribution, init: Any, shape: torch.Size, local: bool) -> Tensor:
+        event = elementary(prior).event_shape
+        try:
+            options = elementary(prior).enumerate_support(expand=False).detach().reshape(-1, *event)
+        except NotImplementedError as error:
+            raise InputError(f"The elements of discrete latent {name!r} must share their values.") from error
+        elements = shape[: len(shape) - len(event)]
+        value = (prior.expand((self.rows,)) if local else prior).sample() if init is None else init
+        matches = value.reshape(*elements, 1, -1) == options.reshape(len(options), -1)
+        self.start[name] = matches.all(-1).int().argmax(-1)
+        every = options.reshape(-1, *[1] * len(elements), *event)
+        logits = log_prob(elementary(prior), every).detach().movedim(0, -1).expand(*elements, -1)
+        self.logits[name] = logits + (0 if init is None else START_BONUS * matches.all(-1))
+        self.sites[name] = Site(name, local, elements[local:], options)
+        return options[self.start[name]]
+
+    def _continuous(
+        self, name: str, prior: Distribution, init: Any, shape: torch.Size, local: bool
+    ) -> Tensor:
+        try:
+            transform = bijection(prior)
+        except NotImplementedError:
+            raise InputError(
+                f"Latent {name!r} has a {type(elementary(prior)).__name__} prior, which is neither continuous "
+                "nor finite. For a count, use a Categorical over as many values as matter."
+            ) from None
+        place = placement(prior)
+        depends = place is not None and (place.loc.requires_grad or place.scale.requires_grad)
+        free_shape = transform.inverse_shape(shape)
+        with torch.no_grad():
+            if init is not None:
+                free = transform.inv(init.to(torch.get_default_dtype()))
+                if not free.isfinite().all():
+                    raise InputError(f"The start given for latent {name!r} is outside its prior's support.")
+            else:
+                free = (_middle(prior, transform) if place is None else place.loc).expand(free_shape)
+            if recentred := place is not None and depends and self.recentre:
+                free = place.invert(free)
+            elif place is not None and not place.joint:
+                self.spread[name] = place.scale.detach().expand(free_shape)
+        self.start[name] = free.detach().to(torch.get_default_dtype()).clone()
+        self.sites[name] = Site(name, local, free_shape[local:], None, recentred, bool(place and place.joint))
+        free = self.start[name].clone().requires_grad_(self.differentiable)
+        return transform(place.apply(free, None)[0] if place is not None and recentred else free)
+
+
+def trace(
+    model: Callable[..., Any], observed: str | None, batch: Batch, given: Values, *, recentre: bool
+) -> Trace:
+    """Run the model once. One that leaves torch, say for NumPy, is run again without gradients."""
+
+    def run(differentiable: bool) -> Trace:
+        found = Trace(batch.size, given, recentre, differentiable)
+        with torch.enable_grad(), found.watch:
+            found.output = model(found, batch)
+            if found.output is not None:
+                found.has_factor |= observe(found.output, batch, observed, check=True).dim() == 0
+        return found
+
+    try:
+        return run(differentiable=True)
+    except RuntimeError as error:
+        if "requires grad" not in str(error):
+            raise
+    return run(differentiable=False)
+
+
+def _expanded(name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    try:
+        return value.to(torch.get_default_device()).expand(shape)
+    except RuntimeError:
+        given = tuple(value.shape)
+        raise InputError(f"The start for latent {name!r} has shape {given}, not {tuple(shape)}.") from None
+
+
+def _middle(prior: Distribution, transform: Any) -> Tensor:
+    """A typical point of the prior in unconstrained space: its mean, else its median, else zero."""
+    for find in (
+        lambda: transform.inv(prior.mean),
+        lambda: transform.inv(prior.sample((START_DRAWS,))).median(0).values,
+    ):
+        try:
+            if (middle := find()).isfinite().all():
+                return middle
+        except (NotImplementedError, torch.linalg.LinAlgError):
+            continue
+    return torch.zeros(())

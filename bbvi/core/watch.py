@@ -1,0 +1,50 @@
+"""What a model's arithmetic costs, and whether autograd can see all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Operations that are flat or hidden to autograd, though their result moves with their input.
+STEPPED = frozenset(
+    "gt ge lt le greater greater_equal less less_equal sign sgn signbit heaviside threshold floor ceil round "  # noqa: SIM905
+    "trunc frac fmod remainder mod floordiv floor_divide argmax argmin argsort sort topk max min bucketize "
+    "searchsorted detach item tolist float int long bool index tensor array numpy".split()
+)
+
+
+class Watch(TorchFunctionMode):
+    """Counts the operations on latents and the elements they produce, and notes those that may jump."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations = self.elements = 0
+        self.may_jump = False
+        self._on = True
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._on = False
+        try:
+            yield
+        finally:
+            self._on = True
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._on:
+            return result
+        if any(isinstance(argument, Tensor) and argument.requires_grad for argument in args):
+            name = getattr(func, "__name__", "").strip("_")
+            cut = name in ("to", "type") and isinstance(result, Tensor) and not result.requires_grad
+            self.may_jump |= cut or name in STEPPED
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.operations += 1
+            self.elements += result.numel() * (result.requires_grad and not result._is_view())
+        return result

@@ -1,0 +1,1 @@
+"""How far a fitted q can be trusted, and better draws where it cannot."""

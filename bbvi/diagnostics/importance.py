@@ -1,0 +1,91 @@
+"""Fresh draws from q, weighted toward the posterior, and what their weights say about q."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bbvi import objectives
+from bbvi.core.latent import Values
+from bbvi.core.target import Request, Target
+from bbvi.diagnostics.psis import smoothed_weights
+from bbvi.estimators import log_ratios
+from bbvi.families.family import Family
+
+PLAIN_MARGIN = 4  # moments are matched only with so many draws that this does not distort them
+
+
+@dataclass
+class Importance:
+    """A draw at which the density fails is dropped, so q is in effect cut down to where it works."""
+
+    values: Values
+    noise: Tensor
+    log_ratios: Tensor
+    weights: Tensor
+    failed: float  # the share of draws dropped
+    elbo: float
+    elbo_se: float
+    khat: float
+    log_evidence: float
+
+    @property
+    def effective_draws(self) -> float:
+        return 1 / self.weights.square().sum().item()
+
+    @property
+    def efficiency(self) -> float:
+        return self.effective_draws / len(self.weights)
+
+
+def weigh(target: Target, family: Family, count: int, random: torch.Generator) -> Importance:
+    noise = family.noise(count, random, margin=PLAIN_MARGIN)
+    with torch.no_grad():
+        estimate = log_ratios(target, family, noise, Request(record=random, isolate=True))
+    usable = estimate.log_ratios.isfinite()
+    if usable.sum() < len(usable) / 4:
+        raise FloatingPointError
+    kept = usable.double().mean().item()
+    ratios = estimate.log_ratios[usable] + math.log(kept)
+    elbo = objectives.elbo(ratios)
+    pairs = torch.where(usable, estimate.log_ratios + math.log(kept), elbo).view(2, -1).mean(0)
+    weights, khat = smoothed_weights(ratios)
+    rows = slice(None) if kept == 1 else usable
+    return Importance(
+        {name: value[rows] for name, value in estimate.evaluation.values.items()},
+        noise.normal[rows],
+        ratios,
+        weights,
+        1 - kept,
+        elbo.item(),
+        pairs.std().item() / math.sqrt(len(pairs)),
+        khat,
+        objectives.iwae(ratios).item(),
+    )
+
+
+def columns(values: Values, target: Target, leading: int = 1) -> Tensor:
+    """The continuous latents' elements side by side, after the ``leading`` axes."""
+    parts = [value for name, value in values.items() if not target.joint.sites[name].categories]
+    parts = parts or list(values.values())
+    return torch.cat([part.reshape(*part.shape[:leading], -1).double() for part in parts], leading)
+
+
+def weighting_error(draws: Tensor, weights: Tensor) -> tuple[float, float]:
+    """How far weighting moves the worst mean or sd, and the worst standard error of what it gives.
+
+    Both are in units of the error: posterior sds for a mean, and the log for an sd.
+    """
+    draws = draws[:, draws.amax(0) > draws.amin(0)]
+    if not draws.numel():
+        return 0.0, 0.0
+    draws = draws - weights @ draws
+    draws = draws / (weights @ draws.square()).sqrt().clamp(min=1e-300)
+    moved = torch.maximum(draws.mean(0).abs(), draws.std(0).log().abs())
+    # Matched noise leaves no error under equal weights, so only their unevenness counts.
+    uneven = (weights - 1 / len(weights)).square()
+    variance = torch.maximum(uneven @ draws.square(), uneven @ (draws.square() - 1).square() / 4)
+    return moved.max().item(), variance.max().sqrt().item()

@@ -1,0 +1,76 @@
+"""q itself: a map of normal noise for the continuous latents, and a factor for each discrete element."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bbvi.core.latent import Values
+from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.families.refinement import Refinement
+
+
+class Noise(NamedTuple):
+    normal: Tensor
+    uniforms: Values
+
+
+class Draws(NamedTuple):
+    points: Tensor
+    labels: Values
+    log_q: Tensor
+    label_log_q: Values  # by element
+
+
+@dataclass(frozen=True)
+class Family:
+    """``logits`` has each discrete latent's categorical factors; a Bernoulli factor has two categories."""
+
+    continuous: Gaussian | Refinement
+    logits: Values
+
+    @property
+    def frame(self) -> Gaussian:
+        return self.continuous if isinstance(self.continuous, Gaussian) else self.continuous.frame
+
+    def noise(self, count: int, random: torch.Generator, *, margin: float = 1.0) -> Noise:
+        """Antithetic noise; its moments are made exact if there are ``margin`` times the pairs that takes."""
+        half = torch.randn(math.ceil(count / 2), len(self.frame.loc), generator=random)
+        if len(half) > margin * max(self.frame.structure.least_pairs, 3):
+            half = _matched(half, self.frame.structure)
+        normal = torch.cat([half, -half])
+        shapes = {name: (len(normal), *logits.shape[:-1]) for name, logits in self.logits.items()}
+        return Noise(normal, {name: torch.rand(shape, generator=random) for name, shape in shapes.items()})
+
+    def draw(self, noise: Noise) -> Draws:
+        points, log_det = self.continuous.transport(noise.normal)
+        log_q = -0.5 * (noise.normal.square().sum(1) + points.shape[1] * math.log(2 * math.pi)) - log_det
+        labels, label_log_q = {}, {}
+        for name, logits in self.logits.items():
+            logs = logits.detach().log_softmax(-1)
+            labels[name] = (noise.uniforms[name][..., None] >= logs.exp().cumsum(-1)[..., :-1]).sum(-1)
+            label_log_q[name] = logs[None].take_along_dim(labels[name][..., None], -1)[..., 0]
+            log_q = log_q + label_log_q[name].reshape(len(points), -1).sum(1)
+        return Draws(points, labels, log_q, label_log_q)
+
+
+def _matched(noise: Tensor, structure: Structure) -> Tensor:
+    """Noise whose sample covariance is exactly I in the head, in each block, and between the two."""
+    head, runs = structure.split(noise)
+    head = _whitened(head)
+    parts = [head]
+    for run in runs:
+        run = run - (head @ (head.T @ run.flatten(1)) / len(head)).view_as(run)
+        parts.append(_whitened(run.transpose(0, 1)).transpose(0, 1).flatten(1))
+    return torch.cat(parts, 1)
+
+
+def _whitened(noise: Tensor) -> Tensor:
+    if noise.shape[-1] == 1:
+        return noise / noise.square().mean(-2, keepdim=True).sqrt()
+    root = torch.linalg.cholesky(noise.mT @ noise / noise.shape[-2], upper=True)
+    return torch.linalg.solve_triangular(root, noise, upper=True, left=False)

@@ -1,0 +1,130 @@
+"""Gaussians from full-rank to diagonal, as one shape with a dense head and a tail of small blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Structure(NamedTuple):
+    """``dense`` coordinates with a full covariance, then runs of (count, width) blocks conditional on them."""
+
+    dense: int
+    blocks: list[tuple[int, int]]
+
+    @property
+    def least_pairs(self) -> int:
+        """Antithetic pairs below which noise cannot have an identity covariance where q needs it."""
+        return self.dense + max((width for _, width in self.blocks), default=0)
+
+    def split(self, vectors: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The last axis as the head, and each run of the tail with shape (..., count, width)."""
+        head, *runs = vectors.split([self.dense, *(count * width for count, width in self.blocks)], -1)
+        return head, [run.unflatten(-1, shape) for run, shape in zip(runs, self.blocks, strict=True)]
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """u = loc + Tε with T = [[scale, 0], [coupling, blockdiag(blocks)]].
+
+    With no blocks this is the full-rank family. With them, group effects or locals are independent given the
+    head, and time and memory are linear in their number.
+    """
+
+    loc: Tensor
+    scale: Tensor
+    coupling: Tensor
+    blocks: list[Tensor]
+
+    @property
+    def separates_rows(self) -> bool:
+        """Whether the locals of different rows are independent given the globals."""
+        return bool(self.blocks)
+
+    @classmethod
+    def diagonal(cls, loc: Tensor, sd: Tensor, structure: Structure) -> Gaussian:
+        head, runs = structure.split(sd)
+        coupling = loc.new_zeros(len(loc) - len(head), len(head))
+        return cls(loc, head.diag_embed(), coupling, [run.diag_embed() for run in runs])
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(len(self.scale), [(len(block), block.shape[-1]) for block in self.blocks])
+
+    def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Points from standard normal noise, and the map's log determinant."""
+        log_det = torch.linalg.slogdet(self.scale)[1]
+        for block in self.blocks:
+            log_det = log_det + (block.abs().log() if block.shape[-1] == 1 else block.slogdet()[1]).sum()
+        return self.loc + self.times(noise), log_det
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """T applied to each row."""
+        head = vectors[:, : len(self.scale)]
+        if not self.blocks:
+            return head @ self.scale.T
+        return torch.cat([head @ self.scale.T, head @ self.coupling.T + self.tail_times(vectors)], 1)
+
+    def tail_times(self, vectors: Tensor) -> Tensor:
+        """The blocks alone, applied to the tail of each row."""
+        return self._by_block(vectors, _product)
+
+    def whiten(self, gradients: Tensor) -> Tensor:
+        """Tᵀ applied to each row: gradients with respect to the noise."""
+        head, tail = gradients.tensor_split([len(self.scale)], 1)
+        if not self.blocks:
+            return head @ self.scale
+        whitened = self._by_block(gradients, lambda block, run: _product(block.mT, run))
+        return torch.cat([head @ self.scale + tail @ self.coupling, whitened], 1)
+
+    def score(self, noise: Tensor) -> Tensor:
+        """∇ log q at the points that this noise gives: −T⁻ᵀε."""
+        tail = self._by_block(noise, lambda block, run: _product(block.inverse().mT, run))
+        head = torch.linalg.solve(self.scale, noise[:, : len(self.scale)] - tail @ self.coupling, left=False)
+        return -torch.cat([head, tail], 1)
+
+    def after(self, inner: Gaussian) -> Gaussian:
+        """The Gaussian that applies ``inner``'s map to the noise first, then this one's."""
+        columns = self.times(torch.cat([inner.scale, inner.coupling]).T).T
+        blocks = [outer @ block for outer, block in zip(self.blocks, inner.blocks, strict=True)]
+        loc = self.loc + self.times(inner.loc[None])[0]
+        return Gaussian(loc, columns[: len(self.scale)], columns[len(self.scale) :], blocks)
+
+    def narrowed(self, factor: float) -> Gaussian:
+        blocks = [factor * block for block in self.blocks]
+        return Gaussian(self.loc, factor * self.scale, factor * self.coupling, blocks)
+
+    def full_rank(self) -> Gaussian:
+        """The same distribution, with every coordinate in the head."""
+        size = len(self.loc)
+        return Gaussian(self.loc, self.times(torch.eye(size)).T, torch.zeros(0, size), [])
+
+    def reset(self, chosen: Tensor) -> Gaussian:
+        """With the chosen coordinates made standard normal and independent of the others."""
+        keep = (~chosen).to(self.loc.dtype)
+        head, runs = self.structure.split(keep)
+        # QR gives a square factor of the others' marginal covariance without forming that covariance.
+        stacked = torch.cat([self.scale * head[:, None], (1 - head).diag_embed()], 1)
+        rotation, scale = torch.linalg.qr(stacked.T)
+        coupling = (self.coupling * keep[len(head) :, None]) @ rotation[: len(head)]
+        blocks = [
+            block * run[..., None] * run[..., None, :] + (1 - run).diag_embed()
+            for block, run in zip(self.blocks, runs, strict=True)
+        ]
+        return Gaussian(self.loc * keep, scale.T, coupling, blocks)
+
+    def _by_block(self, vectors: Tensor, operation: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """The tail of each row after ``operation(blocks, run)`` on each run."""
+        pairs = zip(self.blocks, self.structure.split(vectors)[1], strict=True)
+        return torch.cat([vectors[:, :0], *(operation(block, run).flatten(1) for block, run in pairs)], 1)
+
+    def snapshot(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def _product(blocks: Tensor, run: Tensor) -> Tensor:
+    return blocks[..., 0] * run if blocks.shape[-1] == 1 else torch.einsum("nij,snj->sni", blocks, run)

@@ -1,0 +1,46 @@
+"""Diagonal plus low-rank Gaussians; mean-field is rank zero."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from bbvi.families.gaussian import Gaussian
+from bbvi.families.refinement import Refinement
+
+POWER_ITERATIONS = 6
+
+
+class LowRank(Refinement):
+    """u = m + S(I + WWᵀ)ε with S diagonal, so the covariance is S(I + VVᵀ)S for a V of W's rank.
+
+    The mean moves in the frame's whitened coordinates, so correlations do not slow it down. S starts at the
+    frame's conditional sds, the mean-field optimum for a Gaussian, and W at the frame's widest directions.
+    """
+
+    def __init__(self, frame: Gaussian, noise: Tensor, rank: int) -> None:
+        super().__init__(frame)
+        self.separates_rows = rank == 0
+        sd = frame.score(noise).square().mean(0).rsqrt()
+        directions = torch.randn(min(rank, len(sd)), len(sd))
+        for _ in range(POWER_ITERATIONS if rank else 0):
+            directions = torch.linalg.qr((frame.times(frame.whiten(directions / sd)) / sd).T).Q.T
+        stretch = frame.whiten(directions / sd).norm(dim=1)
+        self.shift = nn.Parameter(torch.zeros_like(sd))
+        self.log_sd = nn.Parameter(sd.log() * math.sqrt(2))
+        self.factor = nn.Parameter((directions.T * (stretch - 1).clamp(min=0.01).sqrt()).contiguous())
+
+    def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        log_sd = self.log_sd / math.sqrt(2)
+        loc = self.frame.loc + self.frame.times(self.shift[None])
+        points = loc + log_sd.exp() * (noise + noise @ self.factor @ self.factor.T)
+        return points, log_sd.sum() + self._capacitance().logdet()
+
+    def score(self, noise: Tensor) -> Tensor:
+        solved = noise - noise @ self.factor @ torch.linalg.solve(self._capacitance(), self.factor.T)
+        return -solved / (self.log_sd / math.sqrt(2)).exp()
+
+    def _capacitance(self) -> Tensor:
+        return torch.eye(self.factor.shape[1]) + self.factor.T @ self.factor

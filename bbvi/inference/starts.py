@@ -1,0 +1,83 @@
+"""Where black-box inference sets out from."""
+
+from __future__ import annotations
+
+import math
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.distributions import MixtureSameFamily
+
+from bbvi.core.checks import failure
+from bbvi.core.sites import Trace
+from bbvi.core.target import Request, Target
+from bbvi.estimators import Estimator
+from bbvi.families.family import Family
+from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.torch_state import generator
+from bbvi.updates.natural import Natural
+
+WIDTHS = (1e-1, 1e-2, 1e-3, 1e-5, 1e-8)  # tried for q's first sd
+MIXTURE_STARTS = 4
+MOST_RACED = 10
+RACE_STEPS, RACE_TOLERANCE = 25, 1.0
+RESCUES = 40
+
+
+def first_family(estimator: Estimator, structure: Structure, draws: int, seed: int) -> Family:
+    """A narrow q at the model's start. Of several starts, each is fitted roughly and the best ELBO wins."""
+    target, random = estimator.target, generator(seed, 0)
+    joint, layout = target.joint, target.layout
+    batch = joint.probe
+    if batch.size < len(target.data) and any(
+        site.local and site not in target.summed for site in joint.sites.values()
+    ):
+        batch = target.data.whole()
+    default = joint.trace if batch is joint.probe else joint.traced(batch, {})
+    traces = [joint.traced(batch, given) for given in joint.model.starts(batch, random)]
+    spread = layout.pack(default.spread, 1.0).clamp(max=1.0)
+
+    def at(trace: Trace, jitter: float = 0.0) -> tuple[float, Family]:
+        loc = layout.pack(trace.start) + jitter * spread * torch.randn(layout.size, generator=random)
+        logits = {site.name: trace.logits[site.name] for site in target.discrete}
+        return _narrow_enough(target, Family(Gaussian.diagonal(loc, spread, structure), logits), random)
+
+    starts = [at(trace) for trace in traces]
+    if not traces and (target.summed or isinstance(default.output, MixtureSameFamily)):
+        starts = [at(default, 1.0) for _ in range(MIXTURE_STARTS)]  # equal components are a saddle
+    for attempt in range(RESCUES):
+        if starts := [start for start in starts if start[0] > -math.inf]:
+            break
+        starts = [at(default, attempt / 4)]
+    else:
+        labels = {site.name: default.start[site.name] for site in target.discrete}
+        inputs = {site.name: default.start[site.name] for site in layout.globals + layout.locals}
+        raise failure(joint, target.data, inputs | labels, target.batch_size)
+    ranked = [family for _, family in sorted(starts, key=lambda start: -start[0])]
+    return ranked[0] if len(ranked) == 1 else _race(estimator, ranked[:MOST_RACED], draws, random)
+
+
+def _narrow_enough(target: Target, family: Family, random: torch.Generator) -> tuple[float, Family]:
+    """The ELBO of the best of a few widths, up to a constant, and the family of that width."""
+    frame, widths = family.frame, torch.tensor(WIDTHS)
+    draws = family.draw(family.noise(2, random))
+    offsets = (widths[:, None, None] * (draws.points - frame.loc)).flatten(0, 1)
+    labels = {name: torch.cat([value] * len(widths)) for name, value in draws.labels.items()}
+    found = target(frame.loc + offsets, labels, Request(isolate=True))
+    bounds: Tensor = (found.prior + found.likelihood).view(-1, 2).mean(1) + len(frame.loc) * widths.log()
+    bound, best = bounds.nan_to_num(-math.inf, -math.inf, -math.inf).max(0)
+    return bound.item(), Family(frame.narrowed(WIDTHS[best]), family.logits)
+
+
+def _race(estimator: Estimator, families: list[Family], draws: int, random: torch.Generator) -> Family:
+    noise, results = families[0].noise(draws, random), [(-math.inf, families[0])]
+    for family in families:
+        update = Natural(estimator, family, noise, RACE_TOLERANCE)
+        with suppress(FloatingPointError):
+            for _ in range(RACE_STEPS):
+                update.step()
+                if update.converged:
+                    break
+            results.append((update.bounds[-1], update.family))
+    return max(results, key=lambda result: result[0])[1]

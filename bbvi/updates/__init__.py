@@ -1,0 +1,1 @@
+"""The steps that improve q, and the rules that stop them."""

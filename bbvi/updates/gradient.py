@@ -1,0 +1,142 @@
+"""Updates by a torch optimiser, for the family's free parameters and the model's own."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bbvi.data.dataset import Batch
+from bbvi.estimators import Estimate, Estimator
+from bbvi.families.family import Family, Noise
+from bbvi.families.refinement import Refinement
+from bbvi.updates.base import Update, is_finite
+from bbvi.updates.stopping import levelled, stalled
+
+ITERATIONS = 5  # of L-BFGS in one step
+WINDOW = 60  # noisy steps between decisions on the step size
+HALVINGS = 6
+MOST_FAILURES = 30
+
+
+class Descent(Update):
+    optimizer: torch.optim.Optimizer
+
+    def __init__(self, estimator: Estimator, family: Family, tolerance: float) -> None:
+        assert isinstance(family.continuous, Refinement)
+        self.estimator, self.tolerance, self.bounds = estimator, tolerance, []
+        self.family = Family(
+            family.continuous, {k: v.clone().requires_grad_() for k, v in family.logits.items()}
+        )
+        self.parameters = [
+            *family.continuous.parameters(),
+            *self.family.logits.values(),
+            *estimator.target.parameters,
+        ]
+
+    def _backward(self, noise: Noise, minibatch: tuple[Batch, float] | None = None) -> Estimate:
+        """Leave the gradient of the loss, the negative ELBO, in every parameter."""
+        self.optimizer.zero_grad()
+        with torch.enable_grad():
+            estimate = self.estimator(self.family, noise, parameters=True, minibatch=minibatch)
+            estimate.surrogate(self.family).backward()
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = -parameter.grad
+        return estimate
+
+    def _save(self) -> list[Tensor]:
+        return [parameter.detach().clone() for parameter in self.parameters]
+
+    def _load(self, saved: list[Tensor]) -> None:
+        for parameter, value in zip(self.parameters, saved, strict=True):
+            parameter.detach().copy_(value)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"optimizer": self.optimizer.state_dict(), "bounds": list(self.bounds)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(copy.deepcopy(snapshot["optimizer"]))
+        self.bounds = list(snapshot["bounds"])
+
+
+class QuasiNewton(Descent):
+    """L-BFGS on fixed draws. It learns the curvature that the frame leaves out."""
+
+    def __init__(self, estimator: Estimator, family: Family, noise: Noise, tolerance: float) -> None:
+        super().__init__(estimator, family, tolerance)
+        self.noise = noise
+        self.optimizer = torch.optim.LBFGS(
+            self.parameters, max_iter=ITERATIONS, max_eval=25, history_size=20, line_search_fn="strong_wolfe"
+        )
+
+    def step(self, batch: Batch | None = None) -> Estimate:
+        estimates: list[Estimate] = []
+
+        def loss() -> float:
+            if is_finite(estimate := self._backward(self.noise)):
+                estimates.append(estimate)
+                return -estimate.elbo
+            if not estimates:
+                raise FloatingPointError
+            # A line search cannot interpolate through NaN: show it a steep rise, and it backs off.
+            for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            return 1 + abs(estimates[0].elbo) - estimates[0].elbo
+
+        self.optimizer.step(loss)
+        best = max(estimates, key=lambda estimate: estimate.elbo)
+        self.bounds = [*(self.bounds or [estimates[0].elbo]), best.elbo]
+        self.converged = stalled(self.bounds, self.tolerance, window=1)
+        return best
+
+
+class Stochastic(Descent):
+    """Any optimiser on fresh draws. Its step size halves whenever the ELBO levels off, a fixed number of times."""
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        family: Family,
+        sample: Callable[[int, Batch | None], tuple[Noise, tuple[Batch, float] | None]],
+        tolerance: float,
+        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer],
+    ) -> None:
+        super().__init__(estimator, family, tolerance)
+        self.sample, self.optimizer = sample, optimizer(self.parameters)
+        self.progress: dict[str, Any] = {"steps": 0, "halvings": 0, "failures": 0, "safe": self._save()}
+
+    def step(self, batch: Batch | None = None) -> Estimate:
+        progress = self.progress
+        while not is_finite(estimate := self._backward(*self.sample(progress["steps"], batch))):
+            progress["steps"] += 1
+            progress["failures"] += 1
+            if progress["failures"] > MOST_FAILURES:
+                raise FloatingPointError
+            self._load(progress["safe"])
+            self._scale_step(1 / math.sqrt(2))
+        progress.update(steps=progress["steps"] + 1, failures=0, safe=self._save())
+        self.optimizer.step()
+        self.bounds.append(estimate.elbo)
+        if len(self.bounds) == 2 * WINDOW:
+            if levelled(self.bounds, self.tolerance):
+                progress["halvings"] += 1
+                self._scale_step(0.5)
+            self.bounds = self.bounds[WINDOW:]
+            self.converged = progress["halvings"] > HALVINGS
+        return estimate
+
+    def _scale_step(self, factor: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] *= factor
+
+    def snapshot(self) -> dict[str, Any]:
+        return {**super().snapshot(), "progress": dict(self.progress)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self.progress = dict(snapshot["progress"])

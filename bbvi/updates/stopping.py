@@ -1,0 +1,31 @@
+"""When to stop. Gains are in nats, which neither units nor an added constant affect."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+WINDOW = 5
+
+
+def stalled(bounds: Sequence[float], tolerance: float, window: int = WINDOW) -> bool:
+    """For a bound without noise: whether the last ``window`` steps gained under 2·tolerance each."""
+    return len(bounds) > window and bounds[-1] - bounds[-1 - window] < 2 * window * resolvable(
+        tolerance, bounds[-1]
+    )
+
+
+def resolvable(tolerance: float, bound: float) -> float:
+    """The tolerance, or as little as float64 can tell apart in a bound of this size."""
+    return max(tolerance, 1e-14 * abs(bound))
+
+
+def levelled(estimates: Sequence[float], tolerance: float) -> bool:
+    """For noisy estimates: whether their second half is no clear gain on their first."""
+    half = len(estimates) // 2
+    earlier, later = estimates[:half], estimates[half:]
+    # Successive differences measure the noise alone; a spread about the mean would count the trend too.
+    steps = [abs(after - before) for before, after in zip(estimates, estimates[1:], strict=False)]  # noqa: RUF007
+    noise = statistics.fmean(steps) * math.sqrt(math.pi / 2 / half)
+    return statistics.fmean(later) - statistics.fmean(earlier) < max(tolerance, noise / 2)
