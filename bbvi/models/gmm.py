@@ -114,6 +114,11 @@ class GaussianMixture(Model):
             labels = Labels().memberships(engine.coefficients(optimum.natural), features)
             yield engine.mode(engine.assigned(labels[labels.sum(1).argsort(descending=True)], features))
 
+    @property
+    def log_labellings(self) -> float:
+        """What the ELBO of one labelling lacks of the sum over all of them."""
+        return math.lgamma(self.size + 1) if self.weights.exchangeable else 0.0
+
     def _components(self) -> Any:
         if self.likelihood:
             return LikelihoodComponents(self.likelihood, self.size, len(self.learned["columns"]))
@@ -208,7 +213,7 @@ class GaussianMixture(Model):
         if len(lines) < self.size:
             lines.append(f"The other {self.size - len(lines)} of {self.size} components are empty.")
         if self.weights.exchangeable and self.size > 1:
-            relabellings = f"log {self.size}! = {math.lgamma(self.size + 1):.2f}"
+            relabellings = f"log {self.size}! = {self.log_labellings:.2f}"
             lines.append(f"The ELBO covers one labelling; add {relabellings} to compare numbers of clusters.")
         return lines
 
