@@ -14,6 +14,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment
 from torch import Tensor
 
 from bbvi.errors import InputError
+from bbvi.models.density import Density
 from bbvi.module import ELBOModule
 from bbvi.posterior import Posterior
 from bbvi.runs import checkpoint, processes, recipe, results
@@ -84,8 +85,6 @@ def fit(
 
 def fit_density(log_density: Callable[[Tensor], Tensor], dim: int, **settings: Any) -> Posterior:
     """Fit an unnormalised log density of a float64 vector of length ``dim``. Draws are named ``"z"``."""
-    from bbvi.models.density import Density
-
     return fit(Density(log_density, dim), {"row": [0.0]}, **settings)
 
 

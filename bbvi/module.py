@@ -11,6 +11,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.utilities import move_data_to_device
 from torch import nn
 
 from bbvi import distributed
@@ -122,12 +123,13 @@ class ELBOModule(pl.LightningModule):
                 self.inference.begin()
             else:
                 self.model.load_state_dict(self._restored["weights"])
-                self.inference.restore(self._restored["inference"])
+                self.inference.restore(move_data_to_device(self._restored["inference"], self.device))
         self._restored = None
 
     def train_dataloader(self) -> range:
         """An epoch's steps: the inference picks the rows of each."""
-        return range(self.data.steps_per_epoch(getattr(self.inference, "batch_size", None) or len(self.data)))
+        size = getattr(self.inference, "batch_size", self.settings.batch_size)
+        return range(self.inference.data.steps_per_epoch(size or len(self.data)))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch

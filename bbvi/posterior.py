@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.inference.base import Result
 from bbvi.summary import summarise
-from bbvi.torch_state import scope
+from bbvi.torch_state import scope, seeded
 
 
 class Posterior:
@@ -58,10 +59,11 @@ class Posterior:
 
     def row_frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
         """``rows.csv`` in pieces: a line for each row of the table, empty where it could not be used."""
-        chunks = self.model.predict(self.approximation, data)
+        # A copy cannot go back to the training data for more draws, so it predicts as a loaded run does.
+        chunks = self.model.predict(copy.copy(self.approximation), data)
         done = written = 0
         while done < len(data):
-            with scope(self.model.dtype):
+            with scope(self.model.dtype), seeded(done):
                 frame = pd.DataFrame(next(chunks))
             frame.index = data.positions(slice(done, done + len(frame)))
             done += len(frame)

@@ -83,9 +83,6 @@ def _check(keys: Keys) -> None:
         raise InputError("likelihood=custom needs likelihood.source=file.py:name.")
     if "likelihood.source" in keys and likelihood not in (None, "custom"):
         raise InputError(f"likelihood.source needs likelihood=custom, not likelihood={likelihood}.")
-    for key, families in {"family.rank": ["low_rank"], "family.source": ["encoder", "auto"]}.items():
-        if key in keys and not resuming and keys["family.name"] not in families:
-            raise InputError(f"{key} needs family={families[0]}.")
     if section(keys, "optimizer") and "optimizer._target_" not in keys:
         raise InputError("optimizer.* keys need an optimiser, such as optimizer=adam.")
     if "model._target_" in keys and "model.source" in keys:

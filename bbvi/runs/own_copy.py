@@ -7,6 +7,7 @@ from typing import Any
 
 from bbvi.core.model import Model
 from bbvi.errors import InputError
+from bbvi.models.custom import Custom
 
 
 def own_copy(model: Any, observed: str | None) -> Model:
@@ -14,8 +15,6 @@ def own_copy(model: Any, observed: str | None) -> Model:
     if isinstance(model, type) or not callable(model):
         raise InputError(f"The model must be a callable (latent, batch) -> Distribution, not {model!r:.80}.")
     if not isinstance(model, Model):
-        from bbvi.models.custom import Custom
-
         return Custom(model, observed)
     if observed not in (None, model.observed):
         raise InputError(f"{type(model).__name__} knows what it observes; leave observed={observed!r} out.")

@@ -11,6 +11,7 @@ import torch
 from bbvi import models
 from bbvi.core.model import Model
 from bbvi.errors import InputError
+from bbvi.models.density import Density
 from bbvi.runs.plain import plain, split_code
 from bbvi.settings import Settings
 
@@ -37,6 +38,8 @@ def rebuild_model(recipe: dict[str, Any], code: dict[str, Any]) -> Any:
     require_code(needed, code)
     for name in code.keys() - set(needed):
         raise InputError(f"This run has no custom {name}, so leave {name}= ({_key(name)}) out.")
+    if recipe["name"] == Density.name:
+        return Density(code["model"], **recipe["arguments"])
     if not recipe["built_in"]:
         return code["model"]
     if (kind := _built_in(recipe["name"])) is None:

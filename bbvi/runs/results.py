@@ -16,11 +16,15 @@ from bbvi.posterior import Posterior
 from bbvi.runs.folder import Folder
 from bbvi.runs.plain import plain
 from bbvi.settings import CHOICES
-from bbvi.torch_state import scope
+from bbvi.torch_state import scope, seeded
 
 FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
 CHOSEN = (*CHOICES, "update", "batch_size")
-SHOWN = ("held_out", "perplexity")  # further figures for the terminal, by the start of their names
+SHOWN = (
+    "held_out",
+    "validation",
+    "perplexity",
+)  # further figures for the terminal, by the start of their names
 LISTED = 10  # rows or columns named on the terminal
 VERDICTS = {
     ("converged", True): "Converged: yes, the optimiser finished.",
@@ -34,7 +38,7 @@ VERDICTS = {
 def write(posterior: Posterior, folder: Folder, *, report: bool) -> None:
     """Every result file. metrics.json comes last, so that a folder with it is complete."""
     assert posterior.data is not None
-    with scope(posterior.model.dtype):
+    with scope(posterior.model.dtype), seeded(0):
         tables = {"summary.csv": posterior.summary(), **posterior.model.tables(posterior.approximation)}
     for name, table in tables.items():
         write_table(folder, name, [table])
@@ -56,6 +60,7 @@ def metrics(posterior: Posterior) -> dict[str, Any]:
                 **{name: getattr(posterior, name) for name in FIGURES},
                 "model": getattr(posterior.model, "name", "custom"),
                 **dict.fromkeys(CHOICES),
+                **_across_labellings(posterior),
                 **posterior.metrics,
                 "rows_used": len(posterior.data),
                 "rows_left_out": len(posterior.data.table) - len(posterior.data),
@@ -69,10 +74,10 @@ def metrics(posterior: Posterior) -> dict[str, Any]:
 def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
     assert posterior.data is not None
     figures = posterior.metrics
-    with scope(posterior.model.dtype):
+    with scope(posterior.model.dtype), seeded(0):
         description = posterior.model.describe(posterior.approximation, posterior.data)
     chosen = ", ".join(f"{name}={figures[name]}" for name in CHOSEN if figures.get(name) is not None)
-    error = f" ± {posterior.elbo_se:.2g}" if posterior.elbo_se else ""
+    error = f" ± {posterior.elbo_se:,.2f}" if posterior.elbo_se is not None else ""
     lines = [
         *describe_rows(posterior.data),
         *description,
@@ -103,6 +108,13 @@ def describe_rows(data: Dataset) -> list[str]:
 def printable(text: str) -> str:
     """A file's text must not reach the terminal as control codes."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _across_labellings(posterior: Posterior) -> dict[str, float]:
+    """A mixture's figures cover one labelling; these compare across numbers of components."""
+    gain = getattr(posterior.model, "log_labellings", None)
+    figures = {"elbo": posterior.elbo, "log_evidence": posterior.log_evidence} if gain is not None else {}
+    return {f"{name}_all_labellings": value + gain for name, value in figures.items() if value is not None}
 
 
 def _some(items: list[Any], count: int) -> str:
