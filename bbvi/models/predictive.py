@@ -80,7 +80,8 @@ def simulate(
         quantiles = (torch.arange(count) + 0.5) / count
         if not one({name: value[0] for name, value in draws.items()}, quantiles[0]):
             return {}
-        with suppress(RuntimeError, ValueError), warnings.catch_warnings():  # not all can be vmapped
+        with suppress(RuntimeError, ValueError, UserWarning), warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)  # under vmap some samplers fail, and some only warn
             warnings.filterwarnings("ignore", "There is a performance drop")
             return torch.func.vmap(one, randomness="different")(draws, quantiles)
         each = [one({name: value[i] for name, value in draws.items()}, quantiles[i]) for i in range(count)]
