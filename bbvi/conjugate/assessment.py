@@ -11,7 +11,7 @@ from torch import Tensor
 from bbvi.conjugate.engine import Engine, Rows, Sweep, flat
 from bbvi.conjugate.features import Features
 from bbvi.conjugate.passes import sample_size
-from bbvi.conjugate.statement import NEGLIGIBLE, Labels
+from bbvi.conjugate.statement import FEWEST_BITS, LOG_2, Labels
 from bbvi.data.dataset import Dataset
 from bbvi.torch_state import seeded
 from bbvi.updates.stopping import resolvable
@@ -62,11 +62,11 @@ def _gaps(centre: Tensor, drawn: Tensor, features: Features) -> Tensor:
     """That KL divergence for each draw and row."""
     labels, normalizers = Labels().probabilities(centre, features)
     entropies, gaps = normalizers - (features.scores(centre) * labels).sum(0), []
-    for block in drawn.split(max(1, BLOCK_CELLS // labels.numel())):
-        scores = features.scores(block.flatten(0, 1)).unflatten(0, block.shape[:2])
-        linear = (scores.sub_(scores.amax(1, True)) * labels).sum(1)
-        gaps.append(scores.clamp_(min=NEGLIGIBLE).exp_().sum(1).log_() - linear - entropies)
-    return torch.cat(gaps)
+    for block in (drawn / LOG_2).split(max(1, BLOCK_CELLS // labels.numel())):
+        bits = features.scores(block.flatten(0, 1)).unflatten(0, block.shape[:2])
+        linear = (bits.sub_(bits.amax(1, True)) * labels).sum(1)
+        gaps.append(bits.clamp_(min=FEWEST_BITS).exp2_().sum(1).log_().sub_(linear, alpha=LOG_2))
+    return torch.cat(gaps) - entropies
 
 
 def _contraction(engine: Engine, natural: Tensor, rows: Rows) -> float:

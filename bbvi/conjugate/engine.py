@@ -23,7 +23,7 @@ from bbvi.core.latent import Values
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
 
-CHUNK_CELLS = 2**18
+CHUNK_CELLS = 2**19
 LEAST_CHUNK_ROWS = 512
 
 

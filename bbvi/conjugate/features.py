@@ -7,8 +7,16 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+WRITTEN_OUT_COLUMNS = 20
+BLOCK_CELLS = 2**20
+NEGLIGIBLE = 1e-11  # a row's share in a component; leaving it out moves the bound by about its square
+
 
 class Features(Protocol):
+    @property
+    def points(self) -> Tensor:
+        """The rows as standardised points, (rows, columns), for k-means and for splitting a component."""
+
     def scores(self, coefficients: Tensor) -> Tensor:
         """coefficients @ t(x), from (K, features) to (K, rows)."""
 
@@ -17,8 +25,15 @@ class Features(Protocol):
 
 
 class Dense:
-    def __init__(self, matrix: Tensor) -> None:
-        self.matrix = matrix
+    def __init__(self, matrix: Tensor, points: Tensor | None = None) -> None:
+        self.matrix, self._points = matrix, points
+
+    @property
+    def points(self) -> Tensor:
+        if self._points is None:
+            shifted = self.matrix - self.matrix[:, :1]
+            self._points = (shifted / shifted.std(1, correction=0, keepdim=True).clamp(min=1e-300)).T
+        return self._points
 
     def scores(self, coefficients: Tensor) -> Tensor:
         return coefficients @ self.matrix
@@ -41,29 +56,48 @@ class Products:
         upper = quadratic.flatten(1).index_select(1, self._upper) * self._repeats
         return torch.cat([constant[:, None], linear, upper.expand(len(linear), -1)], 1)
 
-    def written_out(self, x: Tensor) -> Dense:
-        """Halves the arithmetic of `implicit`, which pays when many components share the features."""
-        matrix = x.new_empty(self.width, len(x))
-        one, columns, *blocks = matrix.split([1, self.dim, *range(self.dim, 0, -1)])
+    @property
+    def cells(self) -> int:
+        """The numbers that `features` holds for each row."""
+        return self.width if self.dim <= WRITTEN_OUT_COLUMNS else self.dim + 1
+
+    def features(self, x: Tensor) -> Features:
+        return Dense(self.written_out(x), x) if self.dim <= WRITTEN_OUT_COLUMNS else _Implicit(self, x)
+
+    def written_out(self, x: Tensor, room: Tensor | None = None) -> Tensor:
+        size = self.width * len(x)
+        matrix = (x.new_empty(size) if room is None else room[:size]).view(self.width, len(x))
+        one, columns, *blocks = matrix.split_with_sizes([1, self.dim, *range(self.dim, 0, -1)])
         one.fill_(1)
         columns.copy_(x.T)
-        for j, block in enumerate(blocks):
-            torch.mul(columns[j:], columns[j], out=block)
-        return Dense(matrix)
-
-    def implicit(self, x: Tensor) -> Features:
-        return _Implicit(torch.cat([x.new_ones(1, len(x)), x.T]), self.first, self.second)
+        for j, (column, block) in enumerate(zip(columns, blocks, strict=True)):
+            torch.mul(columns[j:], column, out=block)
+        return matrix
 
 
 class _Implicit:
-    def __init__(self, columns: Tensor, first: Tensor, second: Tensor) -> None:
-        self.columns, self.first, self.second = columns, first, second
+    """With many columns the features are too wide to keep, and most rows belong to just one component."""
+
+    def __init__(self, products: Products, x: Tensor) -> None:
+        self.products, self.points = products, x
+        self.lifted = torch.cat([x.new_ones(len(x), 1), x], 1)
 
     def scores(self, coefficients: Tensor) -> Tensor:
-        forms = coefficients.new_zeros(len(coefficients), len(self.columns), len(self.columns))
-        forms[:, self.first, self.second] = coefficients
-        return torch.stack([(form @ self.columns).mul_(self.columns).sum(0) for form in forms])
+        products, x = self.products, self.lifted
+        rows = BLOCK_CELLS // products.width
+        if x.is_cpu and rows >= 100 and len(coefficients) >= 8:  # half the arithmetic of the general way
+            room = x.new_empty(products.width * min(rows, len(x)))
+            return torch.cat([coefficients @ products.written_out(p[:, 1:], room) for p in x.split(rows)], 1)
+        form, scores = x.new_zeros(x.shape[1], x.shape[1]), []
+        for packed in coefficients:
+            form[products.first, products.second] = packed
+            scores.append(torch.linalg.vecdot(x @ form, x))
+        return torch.stack(scores)
 
     def totals(self, weights: Tensor) -> Tensor:
-        sums = torch.stack([(self.columns * weight) @ self.columns.T for weight in weights])
-        return sums[:, self.first, self.second]
+        sums = []
+        for weight in weights:
+            members = (weight > NEGLIGIBLE).nonzero()[:, 0] if weight.is_cpu else torch.arange(len(weight))
+            x = self.lifted.index_select(0, members)
+            sums.append(x.T @ (x * weight.index_select(0, members)[:, None]))
+        return torch.stack(sums)[:, self.products.first, self.products.second]

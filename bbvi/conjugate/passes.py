@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from bbvi import distributed
+from bbvi.conjugate.ascent import Ascent
 from bbvi.conjugate.engine import Engine, Rows
-from bbvi.conjugate.restarts import optima, race
+from bbvi.conjugate.restarts import improved, optima, race
 from bbvi.conjugate.statement import Labels
 from bbvi.core.model import Model
-from bbvi.data.dataset import Dataset
+from bbvi.data.dataset import Batch, Dataset
 from bbvi.torch_state import generator
 
 KEPT_CELLS = 2**22  # more features than this are computed afresh in each pass
 READ_ROWS = 2**15
-SAMPLE_ROWS, SAMPLE_CELLS = 2000, 2**24
-GROWTH, LARGEST_STAGE = 8, 2**19
+SAMPLE_ROWS, SAMPLE_CELLS = 2000, 2**23
+GROWTH, LARGEST_STAGE = 6, 2**19
+STAGE_SWEEPS, STAGE_TOLERANCE = 50, 0.1
 
 
 class Pass:
@@ -55,31 +57,36 @@ def sample_size(engine: Engine) -> int:
 
 def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     """The best of the model's starts, settled on samples so that few passes over all rows remain."""
-    size = min(len(data), sample_size(engine))
-    starts = _first_starts(engine, model, data, size, seed)
-    while size < len(data):
-        grown = size * GROWTH if size * GROWTH <= min(LARGEST_STAGE, len(data) // 3) else len(data)
-        starts = [engine.prior.lerp(natural, grown / size) for natural in starts]
-        size = grown
-        if size < len(data):
-            rows = Pass(engine, data.subset(data.random_rows(size, seed, size)), sharded=False).rows()
-            starts = [
-                sweep.target for sweep in race(engine, rows, starts, slack=engine.statement.slack * size)
-            ][:1]
-    if len(starts) > 1:
-        starts = [race(engine, Pass(engine, data, sharded=False).rows(), starts)[0].natural]
-    return distributed.total(starts[0] * (distributed.rank() == 0))[0]  # machines may round differently
+
+    def sample(size: int) -> Batch:
+        return data.batch(data.random_rows(size, seed, size))
+
+    def scaled(natural: Tensor, factor: float) -> Tensor:
+        return engine.prior.lerp(natural, factor)
+
+    size, (components, width) = min(len(data), sample_size(engine)), engine.shape
+    starts = _first_starts(engine, model, sample(size), generator(seed))
+    if isinstance(engine.statement.local, Labels) and components > 1:
+        # More rows settle a close race, and support components that the first sample could not.
+        grown = min(len(data), max(size, min(GROWTH * size, SAMPLE_CELLS // (components + width))))
+        if grown > size or len(starts) > 1:
+            features = engine.features(sample(grown))
+            leaders = race(engine, Rows([features]), (scaled(natural, grown / size) for natural in starts))
+            leaders = improved(engine, features, leaders, merges=0) if grown > size else leaders
+            starts, size = [leaders[0].target], grown
+    natural = starts[0]
+    while (grown := GROWTH * size) <= min(LARGEST_STAGE, len(data) // 3):
+        rows = Pass(engine, data.subset(data.random_rows(grown, seed, grown)), sharded=False).rows()
+        ascent = Ascent(scaled(natural, GROWTH), engine.statement.slack * grown, STAGE_TOLERANCE)
+        natural, size = ascent.run(engine, rows, STAGE_SWEEPS).target, grown
+    natural = scaled(natural, len(data) / size)
+    return distributed.total(natural * (distributed.rank() == 0))[0]  # machines may round differently
 
 
-def _first_starts(engine: Engine, model: Model, data: Dataset, size: int, seed: int) -> list[Tensor]:
-    batch, random = data.batch(data.random_rows(size, seed, size)), generator(seed)
-    if given := list(model.starts(batch, random)):
-        rows, typical = Rows(list(engine.chunks(batch, engine.chunk_rows()))), engine.mode(engine.prior)
-        values = [{k: torch.as_tensor(one.get(k, v)).to(v) for k, v in typical.items()} for one in given]
-        return [engine.update(engine.statistics(one), rows)[2] for one in values]
-    features, components = engine.features(batch), engine.shape[0]
-    if components == 1 or not isinstance(engine.statement.local, Labels):
-        return [engine.update(engine.expected(engine.priors), Rows([features]))[2]]
-    points = features.matrix.T / features.matrix.std(1, correction=0).clamp(min=1e-300)
-    points = points[:, features.matrix.amax(1) > features.matrix.amin(1)]
-    return [sweep.target for sweep in optima(engine, features, points, components, random)]
+def _first_starts(engine: Engine, model: Model, batch: Batch, random: torch.Generator) -> list[Tensor]:
+    given = list(model.starts(batch, random))
+    if not given and engine.shape[0] > 1:
+        return [sweep.target for sweep in optima(engine, engine.features(batch), random)]
+    rows, typical = Rows(list(engine.chunks(batch, engine.chunk_rows()))), engine.mode(engine.prior)
+    values = [{k: torch.as_tensor(one.get(k, v)).to(v) for k, v in typical.items()} for one in given or [{}]]
+    return [engine.update(engine.statistics(one), rows)[2] for one in values]

@@ -1,106 +1,105 @@
-"""Good optima of a mixture on a few thousand rows: many partitions, raced by their ELBO."""
+"""Good optima of a mixture on a few thousand rows: partitions, merges and splits, raced by their ELBO."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from bbvi.conjugate.ascent import Ascent
 from bbvi.conjugate.engine import Engine, Rows, Sweep
+from bbvi.conjugate.features import Features
+from bbvi.conjugate.kmeans import partitions
 from bbvi.conjugate.statement import Labels
 
-RESTARTS, TRIALS, LLOYD_STEPS = 6, 4, 4
-ROUNDS = ((4, 3), (20, 2))  # sweeps, and how many candidates go on after them
+ROUNDS = ((2, 4), (4, 3), (20, 2))  # sweeps, and how many candidates go on after them
+SLACK = 0.05  # nats; the winner is refined afterwards
 DISTINCT = 0.5  # nats between two optima that count as different
-SLACK = 0.05
+RIVAL = 20.0  # nats behind the leader, from where more rows could still reverse the order
+HOPE = 30  # a candidate may yet gain so many times its next update's gain
+MERGES, SPLITS, MOST_MOVES = 2, 2, 40
 
 
-def optima(engine: Engine, features: Any, points: Tensor, count: int, random: torch.Generator) -> list[Sweep]:
-    """Distinct optima with ``count`` components, best first. ``points`` place the rows for k-means."""
-    rows = Rows([features])
-    leaders = race(engine, rows, (engine.assigned(p, features) for p in partitions(points, count, random)))
-    for _ in range(count if count > 1 else 0):
-        moves = _rearranged(Labels().memberships(engine.coefficients(leaders[0].target), features), points)
-        rivals = race(engine, rows, (engine.assigned(move, features) for move in moves), leaders[0].bound)
-        if not rivals or rivals[0].bound < leaders[0].bound + DISTINCT:
+def optima(engine: Engine, features: Features, random: torch.Generator) -> list[Sweep]:
+    """Distinct optima, best first."""
+    labellings = partitions(features.points, engine.shape[0], random)
+    return improved(engine, features, race(engine, Rows([features]), _starts(engine, features, labellings)))
+
+
+def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: int = MERGES) -> list[Sweep]:
+    """The leaders, after merging and splitting the best one's components for as long as that helps."""
+    for _ in range(min(2 * (engine.shape[0] - 1), MOST_MOVES)):
+        best, coefficients = leaders[0], engine.coefficients(leaders[0].target)
+        labels = Labels().memberships(coefficients, features)
+        moves = [*_merges(labels, merges), *_splits(labels, features.scores(coefficients), features.points)]
+        rivals = race(engine, Rows([features]), _starts(engine, features, moves), best.bound + DISTINCT)
+        if not rivals or rivals[0].bound < best.bound + DISTINCT:
             break
-        leaders = [rivals[0], leaders[0]]
-    return leaders
+        leaders = [rivals[0], best]
+    return [sweep for sweep in leaders if sweep.bound > leaders[0].bound - RIVAL]
 
 
-def race(
-    engine: Engine, rows: Rows, starts: Iterable[Tensor], to_beat: float = -torch.inf, slack: float = 0
-) -> list[Sweep]:
-    """Refine the starts, dropping the worst and the repeated ones after each round."""
-    running, leaders = [Ascent(start, max(slack, SLACK), SLACK) for start in starts], []
+def _starts(engine: Engine, features: Features, labellings: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (engine.assigned(by_size(labels), features) for labels in labellings)
+
+
+def by_size(labels: Tensor) -> Tensor:
+    return labels[labels.sum(1).argsort(descending=True)]
+
+
+def race(engine: Engine, rows: Rows, starts: Iterable[Tensor], to_beat: float = -math.inf) -> list[Sweep]:
+    """Refine the starts, dropping the hopeless and the repeated ones after each round."""
+    running = [Ascent(start, SLACK, SLACK) for start in starts]
+    leaders: list[Sweep] = []
     for sweeps, survivors in ROUNDS:
         ranked = sorted(((a.run(engine, rows, sweeps), a) for a in running), key=lambda pair: -pair[0].bound)
         running, leaders = [], []
         for sweep, ascent in ranked:
-            hope = sweep.bound + (0 if ascent.finished else 30 * sweep.gain)
-            if hope < (leaders[0].bound - SLACK * 1000 if leaders else to_beat):
-                continue
-            if len(leaders) < survivors and (not leaders or sweep.bound < leaders[-1].bound - DISTINCT):
+            needed = max(to_beat, ranked[0][0].bound - RIVAL)
+            repeated = leaders and sweep.bound > leaders[-1].bound - DISTINCT
+            if sweep.bound + HOPE * sweep.gain >= needed and not repeated and len(leaders) < survivors:
                 running.append(ascent)
                 leaders.append(sweep)
     return leaders
 
 
-def partitions(points: Tensor, count: int, random: torch.Generator) -> Iterator[Tensor]:
-    """One-hot labels, (count, rows), from distinct runs of greedy k-means++ that all advance at once."""
-    x = (points - points.mean(0)).float()
-    lifted = torch.cat([-2 * x, x.new_ones(len(x), 1), x.square().sum(1, True)], 1).T.contiguous()
-
-    def distances(centres: Tensor) -> Tensor:
-        squares = centres.square().sum(-1, True)
-        return (torch.cat([centres, squares, torch.ones_like(squares)], -1) @ lifted).clamp_(min=1e-12)
-
-    runs = torch.arange(RESTARTS if count > 1 else 1)
-    seeds = [torch.randint(len(x), runs.shape, generator=random)]
-    nearest = distances(x[seeds[0]])
-    for _ in range(count - 1):
-        trials = torch.multinomial(nearest, TRIALS, replacement=True, generator=random)
-        closer = torch.minimum(distances(x[trials]), nearest[:, None])
-        best = closer.sum(-1).argmin(-1)
-        nearest = closer[runs, best]
-        seeds.append(trials[runs, best])
-    centres = x[torch.stack(seeds, 1)]
-    for _ in range(LLOYD_STEPS):
-        squares = distances(centres)
-        nearest = squares.amin(1, True)
-        members = squares.le_(nearest)
-        centres = members @ x / members.sum(-1, True).clamp(min=1)
-    last = 0.0
-    for inertia, run in sorted(zip(nearest.sum((1, 2)).tolist(), runs.tolist(), strict=True)):
-        if inertia > last * 1.002:
-            last = inertia
-            yield (members[run] / members[run].sum(0)).to(points.dtype)
-
-
-def _rearranged(labels: Tensor, points: Tensor) -> Iterator[Tensor]:
-    """Merge the two components that overlap most, and give the free one half of the least Normal other."""
+def _merges(labels: Tensor, count: int) -> Iterator[Tensor]:
+    """Of the pairs of components that overlap most."""
     sizes = labels.sum(1)
-    overlap = (labels @ labels.T / sizes.minimum(sizes[:, None]) + (sizes < 1)).fill_diagonal_(-1)
-    kept, freed = divmod(int(overlap.argmax()), len(labels))
-    if overlap[kept, freed] < 0.01:
-        return
-    merged = labels.clone()
-    merged[kept] += labels[freed]
-    merged[freed] = 0
-    yield merged
+    overlap = (labels @ labels.T / sizes[:, None]).fill_diagonal_(0) * (sizes.minimum(sizes[:, None]) > 0.5)
+    shares, pairs = overlap.maximum(overlap.T).triu().flatten().topk(count)
+    for share, pair in zip(shares.tolist(), pairs.tolist(), strict=True):
+        if share > 0.005:
+            yield _merged(labels, *divmod(pair, len(labels)))
+
+
+def _splits(labels: Tensor, scores: Tensor, points: Tensor) -> Iterator[Tensor]:
+    """The least needed component gives up its rows, and takes half of one that is skewed or has two humps."""
+    fits = labels @ scores.T
+    losses = (fits.diagonal()[:, None] - fits).fill_diagonal_(math.inf)  # from giving one's rows to another
+    freed, kept = divmod(int(losses.argmin()), len(labels))
+    merged = _merged(labels, kept, freed)
     weights = merged / merged.sum(1, True).clamp(min=1e-9)
     along = _principal_scores(weights, points)
-    second, third, fourth = ((weights * along**power).sum(1) for power in (2, 3, 4))
-    bimodality = ((third**2 / second**3 + 1) / (fourth / second**2)).nan_to_num(0)  # 1/3 if Normal
-    for split in ((bimodality - 1 / 3) * merged.sum(1).sqrt()).topk(2).indices.tolist():
-        if split != freed:
+    squares = weights * along.square()
+    second, third, fourth = squares.sum(1), squares.mul_(along).sum(1), squares.mul_(along).sum(1)
+    bimodality = ((third**2 / second**3 + 1) / (fourth / second**2)).nan_to_num(0)  # 1/3 ± 0.54/√n if Normal
+    evidence, splits = ((bimodality - 1 / 3) * merged.sum(1).sqrt() / 0.54).topk(SPLITS)
+    for z, split in zip(evidence.tolist(), splits.tolist(), strict=True):
+        if z > 2:
             move = merged.clone()
             move[freed] = merged[split] * (along[split] > 0)
             move[split] -= move[freed]
             yield move
+
+
+def _merged(labels: Tensor, kept: int, freed: int) -> Tensor:
+    merged = labels.clone()
+    merged[kept] += labels[freed]
+    merged[freed] = 0
+    return merged
 
 
 def _principal_scores(weights: Tensor, points: Tensor) -> Tensor:

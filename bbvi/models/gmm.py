@@ -16,7 +16,7 @@ from bbvi.approximation import Approximation
 from bbvi.conjugate import Conjugate, Labels
 from bbvi.conjugate.engine import Engine
 from bbvi.conjugate.posterior import Factorised
-from bbvi.conjugate.restarts import optima
+from bbvi.conjugate.restarts import by_size, optima
 from bbvi.core.latent import Given, Latent, Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
@@ -110,9 +110,9 @@ class GaussianMixture(Model):
             return
         engine = Engine(statement)
         features = engine.features(data)
-        for optimum in optima(engine, features, data["x"], self.size, generator):
+        for optimum in optima(engine, features, generator):
             labels = Labels().memberships(engine.coefficients(optimum.natural), features)
-            yield engine.mode(engine.assigned(labels[labels.sum(1).argsort(descending=True)], features))
+            yield engine.mode(engine.assigned(by_size(labels), features))
 
     @property
     def log_labellings(self) -> float:

@@ -14,8 +14,6 @@ from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch
 from bbvi.models.gmm_distributions import DiagonalNormal, PrecisionNormal, WishartFactor
 
-WRITTEN_OUT_WIDTH = 6000  # of the features; a chunk of wider ones would hold too few rows
-
 
 class FullComponents:
     """Precisions Λ = LLᵀ ~ Wishart with mean diag(1 / variances), and means ~ N(0, (count Λ)⁻¹)."""
@@ -36,8 +34,7 @@ class FullComponents:
         scatter = self.scatter.diag().expand(self.matrices, -1, -1)
         count, df = torch.full(self.shape[:1], self.count), torch.full((self.matrices,), self.df)
         self.products = Products(self.shape[1])
-        self.written_out = self.products.width <= WRITTEN_OUT_WIDTH and 6 * self.shape[0] >= self.shape[1]
-        self.width = self.products.width if self.written_out else 3 * self.shape[1]
+        self.width = self.products.cells
         return NormalWishart(torch.zeros(self.shape), count, df, scatter)
 
     def coefficients(self, log_weights: Tensor, normal: NormalWishart.Statistics) -> Tensor:
@@ -45,7 +42,7 @@ class FullComponents:
         return self.products.pack(constant, normal.linear, -normal.precision / 2)
 
     def features(self, x: Tensor) -> Features:
-        return self.products.written_out(x) if self.written_out else self.products.implicit(x)
+        return self.products.features(x)
 
     def report(self, draws: Values, centre: Tensor, scale: Tensor) -> Values:
         root = draws["precision_factors"]
@@ -79,7 +76,7 @@ class DiagonalComponents:
         return torch.cat([constant[:, None], normal.linear, -normal.precision.expand(self.shape) / 2], 1)
 
     def features(self, x: Tensor) -> Features:
-        return Dense(torch.cat([x.new_ones(1, len(x)), x.T, x.T**2]))
+        return Dense(torch.cat([x.new_ones(1, len(x)), x.T, x.T**2]), x)
 
     def report(self, draws: Values, centre: Tensor, scale: Tensor) -> Values:
         return {"means": centre + scale * draws["means"], "variances": scale**2 / draws["precisions"]}

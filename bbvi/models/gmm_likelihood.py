@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal
 
-from bbvi.conjugate.restarts import partitions
+from bbvi.conjugate.kmeans import partitions
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch
 from bbvi.likelihoods import Likelihood

@@ -63,10 +63,10 @@ class LinearRegression(Model):
                 )
             },
             coefficients,
-            lambda batch: products.implicit(torch.column_stack([batch["x"], (batch["y"] - centre) / scale])),
+            lambda batch: products.features(torch.column_stack([batch["x"], (batch["y"] - centre) / scale])),
             black_box_if_small=False,
             mean_at_mode=("intercept", "coef"),
-            width=2 * size,
+            width=products.cells,
         )
 
     @property
