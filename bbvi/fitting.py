@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bbvi.errors import InputError
 from bbvi.models.density import Density
-from bbvi.module import ELBOModule
+from bbvi.module import Burst, ELBOModule
 from bbvi.posterior import Posterior
 from bbvi.runs import checkpoint, processes, recipe, results
 from bbvi.runs.callbacks import Checkpoints, Progress
@@ -23,9 +23,10 @@ from bbvi.runs.curves import EventLogger
 from bbvi.runs.folder import Folder
 from bbvi.runs.load import describe_posterior
 from bbvi.runs.plain import plain
-from bbvi.runs.trainer import as_list, build, check_options, contained
+from bbvi.runs.trainer import as_list, build, check_options, check_precision, contained
 from bbvi.settings import READING, Settings
 
+BURST_SECONDS = 0.05
 HARDWARE = ("accelerator", "devices")  # the Trainer's options that a resumed run inherits
 
 
@@ -103,14 +104,15 @@ class Job:
     verbose: bool
 
     def __call__(self, options: dict[str, Any], cluster: ClusterEnvironment | None) -> Posterior:
-        theirs = as_list(options.get("callbacks"))
-        trainer = build({**options, "callbacks": theirs}, cluster)
+        trainer = build({**options, "callbacks": as_list(options.get("callbacks"))}, cluster)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         leads, folder = trainer.is_global_zero, self.folder
         with ExitStack() as stack:
             if folder and leads:
                 stack.enter_context(folder.claimed())
             module = self._module()
+            check_precision(options, module.model.dtype)
+            module.history.every = options.get("log_every_n_steps")
             if folder:
                 saver = Checkpoints(
                     module, folder, self._header(module, options), self.checkpoint_every_steps
@@ -122,17 +124,21 @@ class Job:
                 events.replay(module.history)
             if leads and options.get("enable_progress_bar", self.verbose):
                 callbacks.append(Progress(module))
-            # One endless epoch is cheapest, but the user's callbacks may be waiting for epochs to end.
-            trainer.fit(
-                module, None if theirs or options.keys() & {"min_epochs", "min_steps"} else itertools.count()
-            )
+            trainer.fit(module, self._bursts(options, trainer.world_size))
             posterior = module.posterior()
             if folder and leads:
                 checkpoint.save(folder, {**saver.last, "posterior": describe_posterior(posterior)})
-                results.write(posterior, folder, report=self.report)
+                results.write(posterior, folder, saver.header, report=self.report)
         if leads and self.verbose:
             print(results.closing_summary(posterior, folder))
         return posterior
+
+    def _bursts(self, options: dict[str, Any], processes: int) -> Iterator[Burst] | None:
+        """One endless epoch of bursts, unless the user's options are waiting for each step and epoch."""
+        if options.keys() & {"callbacks", "min_epochs", "min_steps"}:
+            return None
+        seconds = BURST_SECONDS if processes == 1 else 0.0  # their clocks would disagree
+        return itertools.repeat(Burst(seconds, self.checkpoint_every_steps))
 
     def _module(self) -> ELBOModule:
         module = ELBOModule(self.model, self.data, observed=self.observed, **self.keywords)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -31,6 +31,14 @@ from bbvi.torch_state import scope, seeded
 
 UNSET_MAX_EPOCHS = 1000  # what a Trainer with no limit reports
 MODEL_STREAM = 0x6D6F64  # keeps a model's own randomness, such as dropout, apart from q's
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Stands for a batch: as many steps as fit in the time, which spreads Lightning's cost over them."""
+
+    seconds: float
+    pause_every: int | None  # it also ends at each multiple of this step
 
 
 class ELBOModule(pl.LightningModule):
@@ -134,15 +142,21 @@ class ELBOModule(pl.LightningModule):
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch
 
-    def training_step(self, batch: int | Mapping[str, Any]) -> None:
-        trainer = self.trainer
-        if not self.done:
-            rows = None if isinstance(batch, int) else loaders.as_batch(batch, self.model, self.device)
+    def training_step(self, batch: int | Burst | Mapping[str, Any]) -> None:
+        trainer, self._posterior = self.trainer, None
+        rows = None if isinstance(batch, int | Burst) else loaders.as_batch(batch, self.model, self.device)
+        burst = batch if isinstance(batch, Burst) else Burst(0.0, 1)
+        latest: Curves = {}
+        loggers, end = self._loggers(), time.monotonic() + burst.seconds
+        while not self.done:
             with self._maths():
                 curves = self.inference.step(self.steps, rows)
-            self._log(curves)
+            self.history.record(self.steps, curves, loggers)
+            latest |= curves
             self.steps += 1
-            self._posterior = None
+            if time.monotonic() >= end or (burst.pause_every and self.steps % burst.pause_every == 0):
+                break
+        self._offer_to_callbacks(latest)
         # Lightning counts optimiser steps, and most updates here have no optimiser.
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         trainer.should_stop |= self.done
@@ -151,7 +165,9 @@ class ELBOModule(pl.LightningModule):
         checkpoint["bbvi"] = self.snapshot()
 
     def on_train_end(self) -> None:
-        self._log({"elbo": self.posterior().elbo}, always=True)
+        final: Curves = {"elbo": self.posterior().elbo}
+        self.history.record(self.steps, final, self._loggers(), always=True)
+        self._offer_to_callbacks(final)
 
     @contextmanager
     def _maths(self) -> Iterator[None]:
@@ -191,12 +207,12 @@ class ELBOModule(pl.LightningModule):
     def _capped(self) -> bool:
         return self._cap is not None and self.steps >= self._cap
 
-    def _log(self, curves: Curves, *, always: bool = False) -> None:
-        """Does the work of `self.log`, which would cost as much as a small step."""
+    def _loggers(self) -> list[Any]:
+        return self.trainer.loggers if self.trainer.is_global_zero else []
+
+    def _offer_to_callbacks(self, curves: Curves) -> None:
+        """In place of `self.log`, which would cost as much as a small step."""
         trainer = self.trainer
-        self.history.record(
-            self.steps, curves, trainer.loggers if trainer.is_global_zero else [], always=always
-        )
         monitored = trainer.callback_metrics
         for name, value in curves.items():
             if not isinstance(value, torch.Tensor):

@@ -184,6 +184,25 @@ def test_custom_code_is_passed_again(tmp_path):
         bbvi.load(tmp_path / "model", model=lambda latent, batch: None)
 
 
+def test_a_density_loads(tmp_path):
+    def log_density(z):
+        return -(z - 3).square().sum()
+
+    fitted = bbvi.fit_density(log_density, 2, output_dir=tmp_path, report=False)
+    assert bbvi.load(tmp_path, model=log_density).mean["z"].equal(fitted.mean["z"])
+
+
+def test_a_fixed_interval_is_kept_exactly(tmp_path, monkeypatch):
+    saved = []
+    monkeypatch.setattr(
+        checkpoint, "save", lambda folder, content: saved.append(content["training"]["steps"])
+    )
+    settings = {"optimizer": ADAM, "max_steps": 10, "report": False, "trainer": {"log_every_n_steps": 4}}
+    posterior = bbvi.fit(REGRESSION(), TABLE, **settings, output_dir=tmp_path, checkpoint_every_steps=3)
+    assert sorted(set(saved)) == [3, 6, 9, 10]
+    assert list(posterior.history["elbo"]) == [0, 4, 8, 10]
+
+
 def test_words_for_missing_hold_for_new_rows(tmp_path):
     (file := tmp_path / "rows.csv").write_text(pd.DataFrame(TABLE).to_csv(index=False) + "-999,1\n")
     bbvi.fit(MIXTURE(), file, inference="cavi", missing=-999, output_dir=tmp_path / "run", report=False)

@@ -163,7 +163,8 @@ def test_thinned_curves_keep_their_start_and_leave_no_wide_gap(steps, every):
     ("keywords", "message"),
     [
         ({"trainer": {"devises": 2}}, "Did you mean"),
-        ({"trainer": {"precision": 16}}, "no effect"),
+        ({"trainer": {"precision": 32}}, "no effect"),
+        ({"trainer": {"val_check_interval": 5}}, "no effect"),
         ({"trainer": {"accelerator": "abacus"}}, "abacus"),
         ({"trainer": {"devices": 10**6}}, "more than this machine"),
         ({"trainer": {"num_nodes": 2}}, "torchrun"),

@@ -43,6 +43,8 @@ def launch(name: str, task: Callable[[Config, Path], None], arguments: list[str]
             with suppress(OSError):
                 folder.rmdir()  # Hydra made it; it goes only if nothing was written
 
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names outside the console's encoding
     try:
         with explained():
             sweeping = any(a in ("-m", "--multirun", "hydra.mode=MULTIRUN") for a in arguments)
@@ -94,6 +96,8 @@ def _override(argument: str, config_name: str, sweeping: bool) -> str:
     if not (match := re.fullmatch(r"(\+{0,2})([\w.]+)=(.*)", argument, re.DOTALL)):
         return argument
     prefix, key, value = match.groups()
+    if prefix == "+" and "." not in key:  # perhaps a group of the user's own
+        return argument
     if config_name == "config" and key != "data" and (CONF / key).is_dir():
         return f"{key}={value}"
     return f"{prefix if key.startswith('hydra.') else '++'}{key}={_value(key, value, sweeping)}"

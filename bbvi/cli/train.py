@@ -51,8 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
 def train(config: app.Config, folder: Path) -> None:
     keys = flatten(config, KNOWN, OPEN_SECTIONS)
     if "resume" in keys:  # the run has its own settings, so the config's defaults must not speak
-        typed = {*app.typed_keys(), "resume", "report"}
-        keys = {k: v for k, v in keys.items() if k in typed or _set_by_group(k, typed)}
+        keys = {key: value for key, value in keys.items() if _chosen(key, value)}
     _check(keys)
     keywords = {name: keys[key] for key, name in FIT_KEYWORDS.items() if key in keys}
     Settings(**{name: value for name, value in keywords.items() if name in Settings.__dataclass_fields__})
@@ -71,9 +70,12 @@ def train(config: app.Config, folder: Path) -> None:
     )
 
 
-def _set_by_group(key: str, typed: set[str]) -> bool:
-    group = key.partition(".")[0]
-    return group in typed and (group != "model" or key == "model._target_")
+def _chosen(key: str, value: Any) -> bool:
+    """Whether the user set this key, as opposed to a default."""
+    typed, group = app.typed_keys(), key.partition(".")[0]
+    if group == "model":
+        return key in typed or (key == "model._target_" and group in typed)
+    return key in typed or group in typed or value != getattr(Settings(), FIT_KEYWORDS.get(key, ""), None)
 
 
 def _check(keys: Keys) -> None:

@@ -34,8 +34,8 @@ class Progress(pl.Callback):
         steps = {"initial": module.steps, "total": module.settings.max_steps}
         self.bar = tqdm(desc="Fitting", unit=" steps", leave=False, mininterval=0.2, disable=None, **steps)
 
-    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        if self.bar.update() and "elbo" in trainer.progress_bar_metrics:
+    def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
+        if self.bar.update(module.steps - self.bar.n) and "elbo" in trainer.progress_bar_metrics:
             self.bar.set_postfix_str(f"ELBO {trainer.progress_bar_metrics['elbo']:,.1f}")
 
     def teardown(self, *_: Any, **__: Any) -> None:
@@ -93,7 +93,7 @@ class Checkpoints(pl.Callback):
 
     @contextmanager
     def catching_signals(self, *, speaks: bool) -> Iterator[None]:
-        """A signal lets the step end and saves. Outside the steps, or on a second Ctrl-C, it stops at once."""
+        """A signal lets the step end, and saves. Outside the steps, or on a second Ctrl-C, stop at once."""
 
         def handle(number: int, _: Any) -> None:
             if not self.stepping or (self.signal and number == signal.SIGINT):

@@ -21,6 +21,7 @@ class History:
 
     def __init__(self) -> None:
         self.curves: dict[str, dict[int, float]] = {}
+        self.every: int | None = None  # a fixed spacing, in steps
 
     def record(self, step: int, curves: Curves, loggers: list[Logger], *, always: bool = False) -> None:
         """Keep and log the points that are due. Only those are fetched from the device."""
@@ -32,7 +33,8 @@ class History:
                         add_image(name, value.detach().float().cpu(), step)
                 continue
             curve = self.curves.setdefault(name, {})
-            if always or not curve or step >= next(reversed(curve)) * (1 + SPACING):
+            last = next(reversed(curve), None)
+            if always or last is None or step - last >= (self.every or SPACING * last):
                 scalars[name] = curve[step] = value.item() if isinstance(value, Tensor) else float(value)
         for logger in loggers if scalars else ():
             logger.log_metrics(scalars, step)

@@ -7,9 +7,11 @@ their job, so a script needs no main guard and a notebook's functions work.
 from __future__ import annotations
 
 import atexit
+import io
 import mmap
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -39,9 +41,9 @@ Job = Callable[[dict[str, Any], ClusterEnvironment | None], T]
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 WORKER = """
 import pickle, sys
-sys.path[:] = pickle.load(sys.stdin.buffer)
+sys.path[:], *job = pickle.load(sys.stdin.buffer)
 from bbvi.runs.processes import serve
-serve()
+serve(job.pop(), sys.argv[1], int(sys.argv[2]))
 """
 GRACE_SECONDS = 2
 
@@ -81,8 +83,9 @@ def _lead(job: Callable[[ClusterEnvironment], T], count: int, backend: str) -> T
     with ExitStack() as stack:
         meeting = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bbvi-")))
         member = partial(_take_part, job, meeting, count, backend, threads)
-        _save_job(member, meeting / "job")
-        workers = [stack.enter_context(_worker(meeting, rank)) for rank in range(1, count)]
+        message = _pickled(member)
+        workers = [stack.enter_context(_worker(message, meeting, rank)) for rank in range(1, count)]
+        del message
         try:
             for worker in workers:
                 if not worker.stdout or not worker.stdout.read(1):
@@ -115,7 +118,7 @@ def _take_part(
 
 
 @contextmanager
-def _worker(meeting: Path, rank: int) -> Iterator[subprocess.Popen]:
+def _worker(job: bytes, meeting: Path, rank: int) -> Iterator[subprocess.Popen]:
     command = [sys.executable, "-P", "-c", WORKER, str(meeting), str(rank)]
     # In a session of its own, a worker hears of Ctrl-C only from the first process, at the end of a step.
     with subprocess.Popen(
@@ -123,27 +126,35 @@ def _worker(meeting: Path, rank: int) -> Iterator[subprocess.Popen]:
     ) as worker:
         try:
             assert worker.stdin
-            pickle.dump(sys.path, worker.stdin)
+            pickle.dump((sys.path, job), worker.stdin)
             worker.stdin.flush()
+            del job
             yield worker
         finally:
             worker.kill()
             _leave()
 
 
-def serve() -> None:
+def serve(job: bytes, meeting: str, rank: int) -> None:
     """A worker's whole life. The first process reports its errors, and its end ends the worker."""
-    meeting, rank = Path(sys.argv[1]), int(sys.argv[2])
+
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        shutil.rmtree(meeting, ignore_errors=True)
+        os._exit(1)
+
     ready = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     try:
-        member = pickle.loads((meeting / "job").read_bytes())
+        member = pickle.loads(job)
+        del job
         os.write(ready, b"!")
         with contained():
             member(rank)
     except BaseException as error:
-        (meeting / f"error-{rank}").write_text(f"{type(error).__name__}: {error}")
+        with suppress(OSError):
+            Path(meeting, f"error-{rank}").write_text(f"{type(error).__name__}: {error}")
         os._exit(1)
     os._exit(0)
 
@@ -153,7 +164,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def _save_job(job: Callable[..., Any], path: Path) -> None:
+def _pickled(job: Callable[..., Any]) -> bytes:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):
@@ -164,7 +175,7 @@ def _save_job(job: Callable[..., Any], path: Path) -> None:
             return super().reducer_override(value)
 
     try:
-        with path.open("wb") as file:
-            Pickler(file).dump(job)
+        Pickler(content := io.BytesIO()).dump(job)
+        return content.getvalue()
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"The model cannot be sent to other processes ({error}); use torchrun.") from None

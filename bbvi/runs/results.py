@@ -14,7 +14,6 @@ from bbvi.data.dataset import Dataset
 from bbvi.data.spreadsheet import write_csv
 from bbvi.posterior import Posterior
 from bbvi.runs.folder import Folder
-from bbvi.runs.plain import plain
 from bbvi.settings import CHOICES
 from bbvi.torch_state import scope, seeded
 
@@ -24,7 +23,7 @@ SHOWN = (
     "held_out",
     "validation",
     "perplexity",
-)  # further figures for the terminal, by the start of their names
+)  # figures for the terminal, by how their names start
 LISTED = 10  # rows or columns named on the terminal
 VERDICTS = {
     ("converged", True): "Converged: yes, the optimiser finished.",
@@ -35,7 +34,7 @@ VERDICTS = {
 }
 
 
-def write(posterior: Posterior, folder: Folder, *, report: bool) -> None:
+def write(posterior: Posterior, folder: Folder, header: dict[str, Any], *, report: bool) -> None:
     """Every result file. metrics.json comes last, so that a folder with it is complete."""
     assert posterior.data is not None
     with scope(posterior.model.dtype), seeded(0):
@@ -44,7 +43,9 @@ def write(posterior: Posterior, folder: Folder, *, report: bool) -> None:
         write_table(folder, name, [table])
     write_table(folder, "rows.csv", posterior.row_frames(posterior.data))
     # Further files go here, each inside `with folder.writing(name) as path`; report.html only if `report`.
-    folder.write("metrics.json", json.dumps(metrics(posterior), indent=2, allow_nan=False) + "\n")
+    given = {"model": header["model"]["arguments"], "data": header["source"], **header["settings"]["values"]}
+    content = _finite(metrics(posterior) | {"settings": given})
+    folder.write("metrics.json", json.dumps(content, indent=2, allow_nan=False, default=str) + "\n")
 
 
 def write_table(folder: Folder, name: str, frames: Iterable[pd.DataFrame]) -> None:
@@ -54,21 +55,17 @@ def write_table(folder: Folder, name: str, frames: Iterable[pd.DataFrame]) -> No
 
 def metrics(posterior: Posterior) -> dict[str, Any]:
     assert posterior.data is not None
-    return _finite(
-        plain(
-            {
-                **{name: getattr(posterior, name) for name in FIGURES},
-                "model": getattr(posterior.model, "name", "custom"),
-                **dict.fromkeys(CHOICES),
-                **_across_labellings(posterior),
-                **posterior.metrics,
-                "rows_used": len(posterior.data),
-                "rows_left_out": len(posterior.data.table) - len(posterior.data),
-                "columns": list(posterior.data.table.columns),
-                "advice": posterior.advice,
-            }
-        )
-    )
+    return {
+        **{name: getattr(posterior, name) for name in FIGURES},
+        "model": getattr(posterior.model, "name", "custom"),
+        **dict.fromkeys(CHOICES),
+        **_across_labellings(posterior),
+        **posterior.metrics,
+        "rows_used": len(posterior.data),
+        "rows_left_out": len(posterior.data.table) - len(posterior.data),
+        "columns": list(posterior.data.table.columns),
+        "advice": posterior.advice,
+    }
 
 
 def closing_summary(posterior: Posterior, folder: Folder | None) -> str:

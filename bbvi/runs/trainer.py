@@ -23,14 +23,15 @@ from bbvi.errors import InputError
 
 KEYS = list(inspect.signature(pl.Trainer).parameters)
 LIGHTNING = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
-IDLE = {
-    "precision": "each model sets its own precision",
-    "log_every_n_steps": "curves are thinned as the run grows",
-    "default_root_dir": "set hydra.run.dir or output_dir",
-    "limit_train_batches": "set max_steps or batch_size",
+IDLE = {  # options that would have no effect, unless they switch something off
+    **dict.fromkeys(("limit_train_batches", "overfit_batches"), "set max_steps or batch_size"),
     **dict.fromkeys(
         ("val_check_interval", "check_val_every_n_epoch", "limit_val_batches", "num_sanity_val_steps"),
         "data.validation sets what is held out",
+    ),
+    **dict.fromkeys(
+        ("limit_test_batches", "limit_predict_batches", "use_distributed_sampler"),
+        "there is no such loader",
     ),
 }
 
@@ -49,12 +50,18 @@ def check_options(options: dict[str, Any]) -> None:
             raise InputError(
                 f"There is no trainer.{name}." + (f" Did you mean one of {similar}?" if similar else "")
             )
-        if name in IDLE:
+        if name in IDLE and options[name]:
             raise InputError(f"trainer.{name} has no effect here: {IDLE[name]}.")
     if not str(options.get("strategy", "auto")).startswith(("auto", "ddp")):
         raise InputError(
             "trainer.strategy must be auto or ddp; trainer.devices sets the number of processes."
         )
+
+
+def check_precision(options: dict[str, Any], dtype: torch.dtype) -> None:
+    own = str(8 * dtype.itemsize)
+    if str(options.get("precision", own)).removesuffix("-true") != own:
+        raise InputError(f"trainer.precision has no effect here: this model runs in {own} bits.")
 
 
 def build(options: dict[str, Any], cluster: ClusterEnvironment | None = None) -> pl.Trainer:
