@@ -237,6 +237,7 @@ class ELBOModule(pl.LightningModule):
             "fit_seconds": time.perf_counter() - self.started,
         }
         posterior = Posterior(self.model, result, self.data)
+        posterior.fitted_rows = self.inference.data
         posterior.history = plain(self.history.curves)
         posterior.history.setdefault("elbo", {})[self.steps] = result.elbo
         posterior.reading = {name: value for name, value in self.reading.items() if name == "missing"}

@@ -12,7 +12,7 @@ from torch import Tensor
 from bbvi.core.latent import Values
 
 QUANTILES = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
-BLOCK = 512  # parameters sorted at once
+BLOCK_CELLS = 2**18  # draws × parameters sorted at once
 
 
 def summarise(
@@ -27,15 +27,34 @@ def summarise(
             else [range(1, n + 1) for n in value.shape[1:]]
         )
         labels += [f"{name}[{','.join(map(str, at))}]" if at else name for at in itertools.product(*axes)]
-        for block in value.reshape(len(value), -1).split(BLOCK, dim=1):
-            blocks.append(_statistics(block.T.double().contiguous().numpy(), weights.double().numpy()))
+        blocks.append(statistics(value, weights))
     table = pd.DataFrame(np.concatenate(blocks), columns=["mean", "sd", *QUANTILES])
     table.insert(0, "parameter", labels)
     return table
 
 
-def _statistics(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def statistics(draws: Tensor, weights: Tensor) -> np.ndarray:
+    """The mean, sd and `QUANTILES` of each element, as (elements, 5)."""
+    shares = weights.double().numpy()
+    blocks = draws[..., None].flatten(1).split(max(1, BLOCK_CELLS // len(draws)), dim=1)
+    return np.concatenate([_block(block.T.double().contiguous().numpy(), shares) for block in blocks])
+
+
+def split_label(parameter: str) -> tuple[str, str]:
+    """``coef[age]`` as the latent's name and the element's label, which is empty for a scalar."""
+    name, _, label = parameter.partition("[")
+    return (name, label[:-1]) if label.endswith("]") else (parameter, "")
+
+
+def _block(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """NumPy's weighted quantile loops over the rows in Python, and is several times slower than this."""
+    weights = weights / weights.sum()
     mean = values[:, 0] + (values - values[:, :1]) @ weights
     sd = np.sqrt((values - mean[:, None]) ** 2 @ weights)
-    quantiles = np.quantile(values, list(QUANTILES.values()), axis=1, weights=weights, method="inverted_cdf")
-    return np.column_stack([mean, sd, *quantiles])
+    if (weights == weights[0]).all():
+        ordered, below = np.sort(values), weights.cumsum()[None]
+    else:
+        order = values.argsort()
+        ordered, below = np.take_along_axis(values, order, 1), weights[order].cumsum(1)
+    ranks = np.column_stack([(below < share - 1e-12).sum(1) for share in QUANTILES.values()])
+    return np.column_stack([mean, sd, np.take_along_axis(ordered, ranks, 1)])

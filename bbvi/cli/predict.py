@@ -36,8 +36,6 @@ def predict(config: app.Config, output_dir: Path) -> None:
     folder = Folder(output_dir)
     with folder.claimed():
         rows = posterior.new_rows(str(reading.pop("path")), **reading)
-        if not len(rows):
-            raise InputError("No row can be used: each one has a missing cell.")
         results.write_table(folder, "rows.csv", posterior.row_frames(rows))
     print(
         results.printable(

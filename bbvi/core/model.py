@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from bbvi.approximation import Approximation
+    from bbvi.figures import Figure
 
 
 class Model(nn.Module):
@@ -33,6 +34,7 @@ class Model(nn.Module):
     observed: str | None = None  # the batch's entry that `forward`'s distribution is over
     dtype = torch.float64
     family = "auto"  # the family that family=auto stands for
+    bulky = False  # its latents are too large to draw whole, so posterior.nc takes what is `summarised`
     explicit_locals = False  # set by an encoder: declare the locals that would otherwise be summed out
 
     def __init__(self, **arguments: Any) -> None:
@@ -86,6 +88,10 @@ class Model(nn.Module):
         """Draws (on the first axis) in the data's units."""
         return draws
 
+    def report_observed(self, values: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, list[str]]:
+        """The batch's observations, or copies of them, in the data's units; and their columns' names."""
+        return values, []
+
     def dims(self) -> dict[str, list[str]]:
         """The names of each reported latent's axes."""
         return {}
@@ -105,6 +111,10 @@ class Model(nn.Module):
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         """A few lines for the closing summary."""
+        return []
+
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        """The report's pictures, given a sample of the rows. With none, it draws the latents."""
         return []
 
     def tables(self, approximation: Approximation) -> dict[str, pd.DataFrame]:

@@ -96,6 +96,15 @@ class Dataset:
         part._keep(self.positions(rows))
         return part
 
+    def on_cpu(self, rows: np.ndarray | None = None) -> Dataset:
+        """These rows, or all, where a finished fit's model and draws are."""
+        part = copy.copy(self)
+        if rows is not None or self.device != CPU:
+            part.device = CPU
+            part.constants = {name: part._cast(value) for name, value in self.constants.items()}
+            part._keep(self.kept if rows is None else self.positions(rows))
+        return part
+
     def split(self, share: float, seed: int) -> tuple[Dataset, Dataset | None]:
         """Training rows, and a random share held out (None if that is no row at all)."""
         held_out = self.random_rows(int(share * len(self)), seed)

@@ -6,6 +6,7 @@ import importlib
 import os
 import pkgutil
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from bbvi import inference
@@ -47,10 +48,12 @@ def load(run_dir: str | os.PathLike, *, model: Any = None, likelihood: Any = Non
         raise InputError(f"The run in {run_dir} did not finish; continue it with resume={run_dir}")
     code = {k: v for k, v in {"model": model, "likelihood": likelihood, **code}.items() if v is not None}
     try:
-        return _restore(stored, code)
+        posterior = _restore(stored, code)
     except (KeyError, TypeError, RuntimeError) as error:
         cause = "the code passed with it differs from the run's" if code else "it is damaged"
         raise InputError(f"The checkpoint in {run_dir} does not load: {cause} ({error!r:.200}).") from error
+    posterior.folder = Path(run_dir).expanduser().absolute()
+    return posterior
 
 
 def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:

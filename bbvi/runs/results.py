@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -36,16 +37,34 @@ VERDICTS = {
 
 def write(posterior: Posterior, folder: Folder, header: dict[str, Any], *, report: bool) -> None:
     """Every result file. metrics.json comes last, so that a folder with it is complete."""
+    from bbvi.export import tree
+    from bbvi.report import page
+
     assert posterior.data is not None
     with scope(posterior.model.dtype), seeded(0):
         tables = {"summary.csv": posterior.summary(), **posterior.model.tables(posterior.approximation)}
     for name, table in tables.items():
         write_table(folder, name, [table])
     write_table(folder, "rows.csv", posterior.row_frames(posterior.data))
-    # Further files go here, each inside `with folder.writing(name) as path`; report.html only if `report`.
+    _write_if_possible(folder, tree.FILE, lambda: tree.as_bytes(tree.build(posterior)))
+    if report:
+        rows_used = describe_rows(posterior.data)
+        _write_if_possible(
+            folder, "report.html", lambda: page.render(posterior, metrics(posterior), rows_used)
+        )
     given = {"model": header["model"]["arguments"], "data": header["source"], **header["settings"]["values"]}
     content = _finite(metrics(posterior) | {"settings": given})
     folder.write("metrics.json", json.dumps(content, indent=2, allow_nan=False, default=str) + "\n")
+
+
+def _write_if_possible(folder: Folder, name: str, content: Callable[[], str | memoryview]) -> None:
+    """These files run the model in ways that the fit did not, and their failure must not lose it."""
+    try:
+        made = content()
+    except Exception as error:
+        logging.getLogger(__name__).warning("%s could not be made: %.200r", name, error)
+    else:
+        folder.write(name, made.encode(errors="replace") if isinstance(made, str) else made)
 
 
 def write_table(folder: Folder, name: str, frames: Iterable[pd.DataFrame]) -> None:

@@ -1,0 +1,1 @@
+"""``posterior.nc``: draws, observations and pointwise log likelihood in ArviZ's layout."""

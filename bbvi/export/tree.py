@@ -1,0 +1,187 @@
+"""A `Posterior` as an xarray DataTree with ArviZ's groups, of bounded size."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections import defaultdict
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from bbvi.approximation import Pool
+from bbvi.core.latent import Values
+from bbvi.core.model import Model
+from bbvi.data.dataset import Dataset
+from bbvi.export.names import Names, labels, text
+from bbvi.export.pointwise import UnavailableError, log_likelihood
+from bbvi.summary import split_label
+from bbvi.torch_state import scope, seeded
+
+if TYPE_CHECKING:
+    from bbvi.posterior import Posterior
+
+FILE = "posterior.nc"
+CHAINS = 4  # ArviZ expects several; these are one set of shuffled draws, cut in four
+FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
+POSTERIOR_CELLS = 2**22
+POINTWISE_CELLS = 10**7
+OBSERVED_CELLS = 2**20
+ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
+FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
+
+
+def build(posterior: Posterior) -> xr.DataTree:
+    """The same posterior always gives the same draws."""
+    model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
+    with scope(model.dtype), seeded(0), torch.no_grad():
+        source = Pool(*(model.summarised(fitted) if model.bulky else fitted.weighted()))
+        draws = source.sample(_draw_count(source, len(data) if data else 0), 0)
+        groups = _Groups(model, data)
+        groups.add_draws(groups.gathered(draws) if model.bulky else model.report(draws))
+        if data is not None:
+            groups.add_observations(data)
+        try:
+            groups.add_log_likelihood(draws, data)
+        except UnavailableError as reason:
+            groups.notes["no_log_likelihood"] = f"Left out: {reason}."
+    figures = {name: getattr(posterior, name) for name in FIGURES}
+    attributes = {"inference_library": "bbvi", **groups.notes}
+    attributes |= {k: int(v) if isinstance(v, bool) else v for k, v in figures.items() if v is not None}
+    datasets = {name: groups.dataset(name).assign_attrs(attributes) for name in groups.variables}
+    return xr.DataTree.from_dict(datasets)
+
+
+def as_bytes(tree: xr.DataTree) -> memoryview:
+    """HDF5 writes to memory, so that a full disk is an ordinary error."""
+    tree.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+    return buffer.getbuffer()
+
+
+def restored(posterior: Posterior) -> xr.DataTree:
+    """A loaded run's own file, which has the groups that need the data; or else `build`."""
+    if posterior.folder and (path := posterior.folder / FILE).is_file():
+        try:
+            with xr.open_datatree(path, engine="h5netcdf") as file:
+                stored = file.load()
+            if stored["posterior"].attrs["elbo"] == posterior.elbo:
+                return stored
+        except (OSError, KeyError, ValueError):  # the checkpoint has all but those groups
+            pass
+    return build(posterior)
+
+
+def for_arviz(tree: xr.DataTree) -> Any:
+    """ArviZ 1 works on trees, but its predecessor has a container of its own."""
+    if find_spec("arviz") is None or not version("arviz").startswith("0."):
+        return tree
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)
+        import arviz
+
+    return arviz.from_datatree(tree)
+
+
+def _draw_count(source: Pool, rows: int) -> int:
+    """As many as the pool has and the sizes allow; a point estimate is one draw."""
+    if all((value == value[0]).all() for value in source.draws.values()):
+        return 1
+    elements = sum(value[0].numel() for value in source.draws.values())
+    count = min(MOST_DRAWS, len(source.weights), max(FEWEST_DRAWS, POSTERIOR_CELLS // elements))
+    if rows * USUAL_DRAWS <= POINTWISE_CELLS:
+        count = min(count, max(USUAL_DRAWS, POINTWISE_CELLS // 4 // max(rows, 1)))
+    return max(CHAINS, count - count % CHAINS)
+
+
+class _Groups:
+    """Gathers each group's variables, under names that are safe together."""
+
+    def __init__(self, model: Model, data: Dataset | None) -> None:
+        self.model, self.names = model, Names("chain", "draw")
+        self.dims, self.coords = dict(model.dims()), dict(model.coords())
+        self.variables: dict[str, dict[str, tuple[list[str], np.ndarray]]] = defaultdict(dict, posterior={})
+        self.notes: dict[str, str] = {}
+        if data is not None and len(data) <= OBSERVED_CELLS:
+            self.coords[ROW] = data.positions(slice(0, len(data))) + 1
+
+    def gathered(self, draws: Values) -> Values:
+        """Scalars named ``topics[1,word]`` as one vector ``topics``, with those labels."""
+        elements: dict[str, Values] = defaultdict(dict)
+        for parameter, value in draws.items():
+            name, label = split_label(parameter)
+            elements[name][label] = value
+        vectors = {name: parts for name, parts in elements.items() if "" not in parts}
+        self.dims |= {name: [f"{name}_element"] for name in vectors}
+        self.coords |= {f"{name}_element": list(parts) for name, parts in vectors.items()}
+        return {
+            name: torch.stack(list(parts.values()), 1) if name in vectors else parts[""]
+            for name, parts in elements.items()
+        }
+
+    def add_draws(self, draws: Values) -> None:
+        """The largest latents are left out if even the fewest draws of them would be too much."""
+        cells, too_large = 0, []
+        for name in sorted(draws, key=lambda name: draws[name].numel()):
+            if (cells := cells + draws[name].numel()) > 2 * POSTERIOR_CELLS:
+                too_large.append(name)
+        if too_large:
+            self.notes["left_out"] = text(f"Too large: {', '.join(too_large)}. See Posterior.sample.")
+        for name, value in draws.items():
+            if name not in too_large:
+                rows = [ROW] * (name in self.model.learned.get("locals", ()) and ROW in self.coords)
+                self._add("posterior", name, self.dims.get(name, rows), value, drawn=True)
+
+    def add_observations(self, data: Dataset) -> None:
+        model, name = self.model, self.model.observed
+        if name is None or len(data) * data.batch(slice(0, 1))[name].numel() > OBSERVED_CELLS:
+            return
+        batch = data.on_cpu().whole()
+        values, columns = model.report_observed(batch[name], batch)
+        axis = "column" if self.coords.setdefault("column", columns) == columns else f"{name}_column"
+        self.coords[axis] = columns
+        self._add("observed_data", name, [ROW, axis] if columns else [ROW], values, drawn=False)
+
+    def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
+        count = min((len(value) for value in draws.values()), default=0)
+        if data is None:
+            raise UnavailableError("it needs the training data")
+        if count <= 1:
+            raise UnavailableError("the model's parameters are point estimates")
+        if self.model.bulky or count * len(data) > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
+            raise UnavailableError("the model or its data is too large")
+        terms = log_likelihood(self.model, draws, data.on_cpu())
+        self._add("log_likelihood", self.model.observed or "rows", [ROW], terms, drawn=True)
+
+    def dataset(self, group: str) -> xr.Dataset:
+        """Variables are named first, so that in a clash it is the axis that yields."""
+        named = {self.names("variable", name): entry for name, entry in self.variables[group].items()}
+        variables, coords = {}, {}
+        for name, (axes, array) in named.items():
+            variables[name] = [self._axis(axis) for axis in axes], array
+            for axis, length in zip(axes, array.shape, strict=True):
+                first = 0 if axis in ("<chain>", "<draw>") else 1
+                given = self.coords.get(axis, np.arange(first, first + length))
+                coords[self._axis(axis)] = given if isinstance(given, np.ndarray) else labels(given)
+        return xr.Dataset(variables, coords)
+
+    def _axis(self, axis: str) -> str:
+        if axis in ("<chain>", "<draw>"):
+            return axis[1:-1]
+        return self.names("axis", axis) if axis != ROW else self.names("rows", "row")
+
+    def _add(self, group: str, name: str, axes: list[str], value: Tensor, *, drawn: bool) -> None:
+        array = value.numpy()
+        axes = [*axes, *(f"{name}_dim_{k}" for k in range(len(axes), array.ndim - drawn))]
+        if drawn:
+            chains = min(CHAINS, len(array))
+            axes, array = (
+                ["<chain>", "<draw>", *axes],
+                array.reshape(chains, len(array) // chains, *array.shape[1:]),
+            )
+        self.names("variable", name)
+        self.variables[group][name] = axes, array
