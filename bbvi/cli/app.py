@@ -56,6 +56,9 @@ def launch(name: str, task: Callable[[Config, Path], None], arguments: list[str]
                 application()
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader of the output has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
 
 
 @contextmanager

@@ -142,7 +142,7 @@ def _resumed_model(keys: Keys, code: Keys) -> tuple[Any, str | None, Any]:
         model = instance(code["model"], arguments, 0)
         return (
             model,
-            keys.get("model.observed", None if hasattr(model, "learn") else recipe["observed"]),
+            keys.get("model.observed", recipe["observed"]),
             path,
         )
     kind = type(rebuild_model(recipe, code))

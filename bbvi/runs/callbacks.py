@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -31,8 +32,9 @@ class Progress(pl.Callback):
     def __init__(self, module: ELBOModule) -> None:
         from tqdm import tqdm
 
-        steps = {"initial": module.steps, "total": module.settings.max_steps}
-        self.bar = tqdm(desc="Fitting", unit=" steps", leave=False, mininterval=0.2, disable=None, **steps)
+        columns, lines = shutil.get_terminal_size()  # tqdm alone draws nothing on a terminal of unknown size
+        layout = {"desc": "Fitting", "unit": " steps", "ncols": columns - 1, "nrows": lines, "leave": False}
+        self.bar = tqdm(initial=module.steps, total=module.settings.max_steps, disable=None, **layout)
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
         if self.bar.update(module.steps - self.bar.n) and "elbo" in trainer.progress_bar_metrics:

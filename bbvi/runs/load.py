@@ -60,7 +60,7 @@ def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
     recipe, saved = stored["model"], stored["posterior"]
     if "encoder" in stored["settings"]["code"]:
         require_code(["encoder"], code)
-    model = own_copy(rebuild_model(recipe, code), None if recipe["built_in"] else recipe["observed"])
+    model = own_copy(rebuild_model(recipe, code), recipe["observed"])
     with scope(model.dtype), seeded(0):
         model.adopt(saved["learned"])
         model.load_state_dict(saved["weights"])

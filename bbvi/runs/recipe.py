@@ -11,6 +11,7 @@ import torch
 from bbvi import models
 from bbvi.core.model import Model
 from bbvi.errors import InputError
+from bbvi.models.custom import Custom
 from bbvi.models.density import Density
 from bbvi.runs.plain import plain, split_code
 from bbvi.settings import Settings
@@ -22,11 +23,11 @@ CODE_KEYS = {"model": "model.source", "likelihood": "likelihood.source", "encode
 def describe_model(model: Model) -> dict[str, Any]:
     arguments, code = split_code(model.arguments)
     name = getattr(model, "name", "custom")
-    built_in = type(model).__module__.startswith("bbvi.") and _built_in(name) is type(model)
+    built_in = _built_in(name) is type(model)
     return {
         "name": name,
         "built_in": built_in,
-        "observed": model.observed,
+        "observed": model.observed if isinstance(model, Custom) else None,
         "arguments": arguments,
         "code": code,
     }
