@@ -74,6 +74,7 @@ def fit(
     reading = {name: value for name in READING if (value := settings.pop(name, None)) is not None}
     stored = None if resume is None else checkpoint.read(resume)
     if stored:
+        observed = observed or stored["model"]["observed"]
         settings = recipe.resumed_settings(stored["settings"], settings)
         reading = {**stored["source"]["reading"], **reading}
         options = {**{k: v for k, v in stored["trainer"].items() if k in HARDWARE}, **options}

@@ -96,11 +96,13 @@ def torch_optimizer(name: str) -> Callable[..., torch.optim.Optimizer]:
 
 
 def _describe_optimizer(make: Callable[..., Any] | None) -> dict[str, Any] | None:
-    kind: Any
     kind, options = (make.func, make.keywords) if isinstance(make, partial) else (make, {})
-    if isinstance(kind, type) and getattr(torch.optim, kind.__name__, None) is kind:
-        return {"name": kind.__name__, "options": plain(options)}
-    return None
+    name = getattr(kind, "__name__", "")
+    return (
+        {"name": name, "options": plain(options)}
+        if name and getattr(torch.optim, name, None) is kind
+        else None
+    )
 
 
 def _refuse_changes(before: dict[str, Any], after: dict[str, Any], names: list[str]) -> None:

@@ -128,8 +128,9 @@ def printable(text: str) -> str:
 
 def _across_labellings(posterior: Posterior) -> dict[str, float]:
     """A mixture's figures cover one labelling; these compare across numbers of components."""
-    gain = getattr(posterior.model, "log_labellings", None)
-    figures = {"elbo": posterior.elbo, "log_evidence": posterior.log_evidence} if gain is not None else {}
+    if (gain := getattr(posterior.model, "log_labellings", None)) is None:
+        return {}
+    figures = {"elbo": posterior.elbo, "log_evidence": posterior.log_evidence}
     return {f"{name}_all_labellings": value + gain for name, value in figures.items() if value is not None}
 
 
