@@ -20,7 +20,8 @@ class LeanNormal(Lean):
 
     def log_prob(self, value: Tensor) -> Tensor:
         (sigma,) = self.parameters
-        squares = mse_loss(*torch.broadcast_tensors(self.predictor, value), reduction="none")  # one pass
+        predictor, value = torch.broadcast_tensors(self.predictor, value)
+        squares = mse_loss(predictor, value, reduction="none")  # subtracts and squares in one pass
         return squares * (-0.5 / (sigma * sigma)) - (sigma * math.sqrt(2 * math.pi)).log()
 
 

@@ -11,7 +11,7 @@ from bbvi.models.glm import response
 from bbvi.models.glm.columns import assign, listed
 from bbvi.models.glm.design import Design, Survey
 from bbvi.models.glm.levels import Coder
-from bbvi.models.glm.nesting import nest
+from bbvi.models.glm.nesting import find_parents, nest
 
 
 def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,6 +59,7 @@ def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:
         "features": features,
         "constant": constant,
         "levels": levels,
+        "parents": find_parents(used, {group: levels[group] for group in parts["groups"]}),
         "coded": sorted(coded),  # the columns that the likelihood gets as codes
         "calibration": calibration,
         "log_exposure": survey.log_exposure,

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, HalfNormal, Normal
+from torch.nn.functional import pad
 
 from bbvi.approximation import Approximation
 from bbvi.core.latent import Latent, Values
@@ -19,8 +20,9 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
+from bbvi.figures import Figure
 from bbvi.likelihoods import resolve
-from bbvi.models.glm import learning, results
+from bbvi.models.glm import figures, learning, results
 from bbvi.models.glm.columns import listed
 from bbvi.models.glm.design import Design, check_new_rows
 from bbvi.models.glm.nesting import nest, parts_of
@@ -76,7 +78,7 @@ class GLM(Model):
 
     def predictor(self, latent: Latent, batch: Batch) -> Tensor:
         """(rows,), or (rows, classes) with the first class as the reference."""
-        priors, groups, outputs = self.arguments, self.learned["groups"], self.outputs
+        priors, outputs = self.arguments, self.outputs
         zeros = torch.zeros(outputs)
         intercept = latent("intercept", Normal(zeros, priors["intercept_prior"]), init=zeros + self.start)
         weights = (self.centre / self.unit + intercept)[..., None]
@@ -86,16 +88,36 @@ class GLM(Model):
             )
             weights = torch.cat([weights, coef], -1)
         predictor = (self.unit * weights) @ batch[MATRIX].T
-        if groups:
-            ones = torch.ones(len(groups))
-            sds = latent("group_sd", HalfNormal(priors["group_sd_prior"] * ones), init=0.5 * ones)
-            for group, sd in zip(groups, sds.unbind(), strict=True):
-                effect = latent(f"{group}_effect", Normal(torch.zeros(*outputs, len(self.levels[group])), sd))
-                codes = batch[GROUP.format(group)].expand(*outputs, -1)
-                predictor = predictor + (self.unit * effect).gather(-1, codes)
+        for group, effect in self._effects(latent).items():
+            codes = batch[GROUP.format(group)].expand(*outputs, -1)
+            predictor = predictor + (self.unit * effect).gather(-1, codes)
         if OFFSET in batch:
             predictor = predictor + batch[OFFSET]
-        return torch.nn.functional.pad(predictor.T, (1, 0)) if outputs else predictor
+        return pad(predictor.T, (1, 0)) if outputs else predictor
+
+    def _effects(self, latent: Latent) -> Values:
+        """A nested group's latent includes its parent's: the data pins down that sum, not the two parts."""
+        groups, parents = self.learned["groups"], self.learned["parents"]
+        if not groups:
+            return {}
+        ones = torch.ones(len(groups))
+        sds = latent("group_sd", HalfNormal(self.arguments["group_sd_prior"] * ones), init=0.5 * ones)
+        sums: Values = {}
+        for group in sorted(groups, key=lambda group: len(self.levels[group])):  # parents first
+            centre = self._inherited(group, sums)
+            sums[group] = latent(f"{group}_effect", Normal(centre, sds[groups.index(group)]))
+        return {g: self._own(g, sums) if g in parents else sums[g] for g in groups}
+
+    def _inherited(self, group: str, sums: Values) -> Tensor:
+        if group not in self.learned["parents"]:
+            return torch.zeros(*self.outputs, len(self.levels[group]))
+        parent, codes = self.learned["parents"][group]
+        return sums[parent].index_select(-1, codes.to(sums[parent].device))
+
+    def _own(self, group: str, sums: Values) -> Tensor:
+        """In prediction there is a further level, the unseen one, which inherits nothing."""
+        inherited = self._inherited(group, sums)
+        return sums[group] - pad(inherited, (0, sums[group].shape[-1] - inherited.shape[-1]))
 
     # From a table to batches
 
@@ -147,9 +169,10 @@ class GLM(Model):
             reported["coef"] = self.unit * draws["coef"] / self.design.sd.to(intercept)
             intercept = intercept - reported["coef"] @ self.design.mean.to(intercept)
         reported["intercept"] = intercept
-        effects = [f"{group}_effect" for group in self.learned["groups"]]
-        for name in ["group_sd", *effects] if effects else []:
-            reported[name] = self.unit * draws[name]
+        sums = {group: draws[f"{group}_effect"] for group in self.learned["groups"]}
+        effects = {f"{group}_effect": self.unit * self._own(group, sums) for group in sums}
+        if effects:
+            reported |= effects | {"group_sd": self.unit * draws["group_sd"]}
         first = [name for name in ("intercept", "coef", "group_sd") if name in draws]
         order = [*first, *(name for name in draws if name not in effects), *effects]  # the long ones last
         return {name: reported[name] for name in order}
@@ -167,6 +190,9 @@ class GLM(Model):
 
     def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
         return results.predict(self, approximation, data)
+
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        return figures.figures(self, approximation, sample)
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         return results.describe(self, approximation)

@@ -1,4 +1,4 @@
-"""Groups made of several columns: ``school:class`` is each pair, and ``school/class`` adds ``school``."""
+"""Groups within groups. ``school:class`` is each pair of labels, and ``school/class`` adds ``school``."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from bbvi.data.table import Table
-from bbvi.models.glm.levels import labels, value_of
+from bbvi.models.glm.design import complete_chunks
+from bbvi.models.glm.levels import Coder, labels, value_of
 
 
 def parts_of(group: str) -> list[str]:
@@ -35,6 +38,32 @@ def nest(table: Table, groups: Sequence[str]) -> tuple[Table, list[str], list[st
                     table, columns=table.columns | {name: codes}, levels=table.levels | {name: levels}
                 )
     return table, names, combined
+
+
+def find_parents(table: Table, levels: dict[str, list[str]]) -> dict[str, Any]:
+    """For each group that lies within a coarser one, its name and the parent of each level.
+
+    ``levels`` are those of the groups. A parent gets one child at most, so the groups form chains.
+    """
+    coders = [Coder(name, found) for name, found in sorted(levels.items(), key=lambda item: len(item[1]))]
+    parents: dict[str, Any] = {}
+    for index, child in enumerate(coders):
+        for parent in reversed(coders[:index]):
+            free = all(name != parent.column for name, _ in parents.values())
+            if free and (codes := _parent_codes(table, child, parent)) is not None:
+                parents[child.column] = [parent.column, torch.from_numpy(codes)]
+                break
+    return parents
+
+
+def _parent_codes(table: Table, child: Coder, parent: Coder) -> np.ndarray | None:
+    found = np.full(child.unseen, -1)
+    for chunk, _ in complete_chunks(table):
+        inner, outer = child(chunk), parent(chunk)
+        found[inner] = np.where(found[inner] < 0, outer, found[inner])
+        if (found[inner] != outer).any():
+            return None
+    return found
 
 
 def _combinations(table: Table) -> tuple[np.ndarray, list[str]]:
