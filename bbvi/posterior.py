@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from bbvi.amortized.services import EncoderMethods
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
@@ -23,7 +24,7 @@ from bbvi.torch_state import derived_seed, scope, seeded
 SHOWN_LINES = 12  # of the summary, in a repr
 
 
-class Posterior:
+class Posterior(EncoderMethods):
     """Draws, summaries, predictions and the verdict on them."""
 
     def __init__(self, model: Model, result: Result, data: Dataset | None = None) -> None:
@@ -116,8 +117,8 @@ class Posterior:
             frame.index = data.positions(slice(done, done + len(frame)))
             done += len(frame)
             end = frame.index[-1] + 1 if done < len(data) else len(data.table)
-            frame = frame.astype(dict.fromkeys(frame.select_dtypes("integer"), "Int64"))
+            if whole := dict.fromkeys(frame.select_dtypes("integer"), "Int64"):
+                frame = frame.astype(whole)
             frame = frame.reindex(np.arange(written, end))
-            frame.insert(0, "row", frame.index + 1, allow_duplicates=True)
             written = end
-            yield frame
+            yield pd.concat([pd.Series(frame.index + 1, frame.index, name="row"), frame], axis=1)

@@ -16,10 +16,19 @@ CHOICES = {
     "family": ("auto", "mean_field", "full_rank", "low_rank", "structured", "flow", "encoder"),
     "estimator": ("auto", "reparam", "score"),
     "objective": ("elbo", "iwae"),
+    "precision": ("auto", "float32", "bfloat16"),
 }
 READING = ("encoding", "delimiter", "decimal", "header", "sheet", "missing")  # go to `Model.read`
-LEAST_COUNTS = {"seed": 0, "batch_size": 1, "max_steps": 1, "max_epochs": 1, "rank": 1, "draws": 1}
-UPPER_LIMITS = {"validation": 1.0, "kl_weight": math.inf}
+LEAST_COUNTS = {
+    "seed": 0,
+    "batch_size": 1,
+    "max_steps": 1,
+    "max_epochs": 1,
+    "rank": 1,
+    "draws": 1,
+    "kl_warmup": 0,
+}
+UPPER_LIMITS = {"validation": 1.0, "kl_weight": math.inf, "free_bits": math.inf}
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,9 @@ class Settings:
     early_stopping: bool | None = None
     validation: float | None = None  # share of rows held out
     kl_weight: float = 1.0
+    kl_warmup: int = 0  # steps over which the KL's weight rises
+    free_bits: float = 0.0  # nats of each latent unit's KL that cost nothing
+    precision: str = "auto"  # of the large matrix products in training an encoder
     draws: int | None = None  # from q, in each step
     rank: int | None = None  # of family=low_rank
     encoder: Any = None  # the user's network for family=encoder

@@ -28,6 +28,9 @@ max_steps: null
 max_epochs: null
 early_stopping: null
 kl_weight: 1.0
+kl_warmup: null
+free_bits: null
+precision: null
 draws: null
 
 trainer: # any argument of Lightning's Trainer

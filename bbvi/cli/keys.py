@@ -12,7 +12,18 @@ from bbvi.cli.app import Config
 from bbvi.errors import InputError
 from bbvi.settings import READING
 
-SETTINGS = ("seed", "batch_size", "max_steps", "max_epochs", "early_stopping", "kl_weight", "draws")
+SETTINGS = (
+    "seed",
+    "batch_size",
+    "max_steps",
+    "max_epochs",
+    "early_stopping",
+    "kl_weight",
+    "kl_warmup",
+    "free_bits",
+    "precision",
+    "draws",
+)
 FIT_KEYWORDS = {
     **{key: key for key in (*SETTINGS, "resume", "report")},
     **{f"{group}.name": group for group in ("inference", "family", "estimator", "objective")},

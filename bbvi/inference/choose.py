@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
+from bbvi.inference.amortized import Amortized
 from bbvi.inference.base import Inference
 from bbvi.inference.conjugate import closed_forms
 from bbvi.settings import Settings
 
 
 def choose(model: Model, data: Dataset, settings: Settings) -> Inference:
+    if model.family == "encoder" or settings.family == "encoder" or settings.encoder is not None:
+        return Amortized(model, data, settings)
     if (inference := closed_forms(model, data, settings)) is not None:
         return inference
     from bbvi.inference.blackbox import BlackBox

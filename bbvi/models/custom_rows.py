@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from bbvi.amortized.encoded import Encoded
 from bbvi.approximation import Approximation
 from bbvi.core.joint import Joint
 from bbvi.core.model import Model
@@ -45,7 +46,10 @@ def rows_of(model: Model, approximation: Approximation, data: Dataset) -> Iterat
                 )
             own = fitted
         elif local_names and joint:
-            found = conditional_locals(joint, draws, batch, count, generator(0))
+            if isinstance(approximation, Encoded):
+                found = approximation.local_draws(data, batch, draws, count)
+            else:
+                found = conditional_locals(joint, draws, batch, count, generator(0))
             own = {name: found[name] for name in local_names}
         columns: dict[str, Any] = {}
         for name, value in own.items():

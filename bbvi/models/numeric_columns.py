@@ -24,7 +24,7 @@ def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[s
         raise InputError(f"The columns {names} name one twice.")
     reserved = {flat.find(name) for name in besides}
     candidates = names or [name for name in flat.columns if name not in reserved]
-    left_out = {name: why for name in candidates if (why := _unfit(flat, name, strict=bool(names)))}
+    left_out = {name: why for name in candidates if (why := unfit(flat, name, strict=bool(names)))}
     used = [name for name in candidates if name not in left_out]
     if used:
         rows, centre, scale = _moments(numeric(table, used), used)
@@ -84,7 +84,7 @@ def spaced_rows(table: Table) -> Table:
     raise InputError("No row can be used: each one has a missing cell.")
 
 
-def _unfit(table: Table, name: str, strict: bool) -> str | None:
+def unfit(table: Table, name: str, strict: bool) -> str | None:
     column = table.columns[table.find(name)]
     if name in table.levels:
         return "text"

@@ -60,6 +60,8 @@ def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
     recipe, saved = stored["model"], stored["posterior"]
     if "encoder" in stored["settings"]["code"]:
         require_code(["encoder"], code)
+        code = dict(code)
+        saved["approximation"]["encoder"] = code.pop("encoder")
     model = own_copy(rebuild_model(recipe, code), recipe["observed"])
     with scope(model.dtype), seeded(0):
         model.adopt(saved["learned"])

@@ -1,0 +1,116 @@
+"""The objective of an encoder and the globals beside it: on a minibatch, and over many rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bbvi import distributed, objectives
+from bbvi.amortized import gradients
+from bbvi.amortized.guide import Guide
+from bbvi.amortized.ratios import Ratios, RowTerms
+from bbvi.core.latent import Values
+from bbvi.core.layout import Layout
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.families.encoder_globals import Globals
+from bbvi.settings import Settings
+
+CHUNK_CELLS = {"cpu": 2**18, "other": 2**24}
+
+
+class Terms(NamedTuple):
+    ratios: Ratios
+    shared: Any  # log p − log q of the globals, and the factors
+
+
+@dataclass
+class Bound:
+    guide: Guide
+    shared: Globals
+    terms: RowTerms
+    settings: Settings
+    rows: int  # of the training data
+    draws: int  # of each row's locals, in a step
+
+    def __post_init__(self) -> None:
+        self.layout = Layout((site for site in self.guide.sites.values() if not site.local), 0)
+        self.importance_weighted = self.settings.objective == "iwae"
+
+    def globals(self, count: int, random: torch.Generator) -> tuple[Values, Tensor]:
+        """Unconstrained draws, and log q."""
+        points, log_q = self.shared(count, random)
+        return self.layout.unpack(points, points), log_q
+
+    def __call__(
+        self, batch: Batch, draws: int, random: torch.Generator, *, analytic: bool, shared: Any = None
+    ) -> Terms:
+        """At a fresh draw of the globals, or at the ``shared`` one that `globals` gave."""
+        inputs, log_q = (shared or self.globals(1, random)) if self.layout.size else ({}, [0.0])
+        inputs = {name: value[0] for name, value in inputs.items()}
+        ratios = self.terms(batch, self.guide.factors(batch), draws, random, inputs=inputs, analytic=analytic)
+        return Terms(ratios, ratios.shared - log_q[0])
+
+    def loss(self, batch: Batch, weight: float, step: int, random: torch.Generator) -> tuple[Tensor, Terms]:
+        """This process's part of minus the objective, in nats a row; ``weight`` scales its rows to all."""
+        ratios, shared = terms = self(batch, self.draws, random, analytic=not self.importance_weighted)
+        if self.importance_weighted:
+            surrogate = gradients.importance_weighted(ratios)[1]
+        else:
+            surrogate = gradients.weighted_elbo(ratios, self._kl_weights(ratios, weight, step))[1]
+        total = (surrogate + ratios.imitation if self.terms.summed else surrogate).sum()
+        if torch.is_tensor(shared):
+            total = total + shared * (batch.size / self.rows)
+        return total * (-weight / self.rows), terms
+
+    def watched(self, data: Dataset, random: torch.Generator, draws: int) -> Tensor:
+        """Over these rows, the means of the objective (without the globals' term) and of the ELBO."""
+        sums, weights = torch.zeros(2), dict.fromkeys(self.guide.sites, self.settings.kl_weight)
+        for batch in data.chunks(self.chunk_rows(data, draws)):
+            ratios = self(batch, draws, random, analytic=not self.importance_weighted).ratios
+            if self.importance_weighted:
+                objective = objectives.iwae(ratios.log_ratios)
+            else:
+                least = {k: self._least(k, v) for k, v in ratios.divergences.items()}
+                floors = {k: v.mean((0, 1)).clamp(min=least[k]) for k, v in ratios.divergences.items()}
+                floored = replace(ratios, divergences={k: v[None, None] for k, v in floors.items()})
+                objective = gradients.weighted_elbo(floored, weights)[0]
+            sums += torch.stack([objective.sum(), objectives.elbo(ratios.log_ratios).sum()])
+        return distributed.total(sums)[0] / len(data)
+
+    def elbo(self, data: Dataset, passes: int, alike: torch.Generator, own: torch.Generator) -> Tensor:
+        """Independent estimates for all the rows. ``alike`` is the same stream in every process."""
+        totals = []
+        for _ in range(passes):
+            shared, total = self.globals(1, alike), torch.zeros((), dtype=torch.float64)
+            for batch in data.chunks(self.chunk_rows(data, 1)):
+                ratios, common = self(batch, 1, own, analytic=True, shared=shared)
+                total += objectives.elbo(ratios.log_ratios).sum() + common * (batch.size / len(data))
+            totals.append(total)
+        return distributed.total(torch.stack(totals))[0]
+
+    def variance(self, batch: Batch, random: torch.Generator) -> float:
+        """Of one `elbo` estimate, as far as these rows tell; each global adds about a half."""
+        log_ratios = self(batch, 2, random, analytic=True).ratios.log_ratios
+        return self.rows * log_ratios.var(0).mean().item() + self.layout.size / 2
+
+    def chunk_rows(self, data: Dataset, draws: int) -> int:
+        cells = len(self.guide.encoder.centre) * draws * self.terms.combinations + 64
+        return math.ceil(CHUNK_CELLS["cpu" if data.device.type == "cpu" else "other"] / cells)
+
+    def _least(self, name: str, divergence: Tensor) -> float:
+        """The free nats of each entry of a local's divergence."""
+        if not self.settings.free_bits:
+            return -math.inf
+        return self.settings.free_bits * self.guide.sites[name].size / divergence.shape[2]
+
+    def _kl_weights(self, ratios: Ratios, weight: float, step: int) -> dict[str, Any]:
+        beta = self.settings.kl_weight * min(1.0, (step + 1) / (self.settings.kl_warmup or 1))
+        if not self.settings.free_bits:
+            return {} if beta == 1 else dict.fromkeys(ratios.divergences, beta)
+        parts = (term.detach().mean(0).sum(0) * (weight / self.rows) for term in ratios.divergences.values())
+        means = zip(ratios.divergences.items(), distributed.total(*parts), strict=True)
+        return {name: beta * (mean > self._least(name, term)) for (name, term), mean in means}

@@ -1,0 +1,61 @@
+"""The step size, and when to stop."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+WARM_UP = 60  # steps
+OPEN_RATE = 0.5  # of the peak, while no end is in sight
+LONG_RUN = 2000  # steps; a longer run peaks lower
+PATIENCE, PATIENT_SHARE = 4, 0.25  # checks, and share of the steps so far, that may pass without a gain
+DESCENT_SHARE, SHORTEST_DESCENT = 0.4, 100
+MOST_STEPS = 200_000
+
+
+@dataclass
+class Schedule:
+    """A short rise, then a straight fall to zero: at the ``horizon``, or soon after the bound levels off."""
+
+    horizon: int | None
+    best: float = -math.inf  # of the watched bound, in nats a row
+    record: float = -math.inf  # its value when it last made a clear gain, which was at the step ``gained``
+    gained: int = 0
+    turned: int | None = None  # the step at which the last descent began
+    levelled: bool = False
+    caution: float = 1.0  # lowered each time that the fit breaks down
+
+    @property
+    def end(self) -> float:
+        if self.turned is None:
+            return self.horizon or math.inf
+        return min(
+            self.horizon or math.inf, self.turned + max(SHORTEST_DESCENT, int(DESCENT_SHARE * self.turned))
+        )
+
+    def rate(self, step: int) -> float:
+        """The share of the peak step size."""
+        if self.turned is not None and step > self.turned:
+            return self.rate(self.turned) * (self.end - step) / (self.end - self.turned)
+        if self.horizon is None:
+            return self.caution * OPEN_RATE * min(1.0, (step + 1) / WARM_UP)
+        warm_up, peak = (
+            min(WARM_UP, self.horizon // 5),
+            max(OPEN_RATE, min(1.0, LONG_RUN / self.horizon) ** 0.5),
+        )
+        return (
+            self.caution
+            * peak
+            * min((step + 1) / (warm_up + 1), (self.horizon - step) / (self.horizon - warm_up))
+        )
+
+    def observe(self, step: int, bound: float, tolerance: float, patience: float) -> bool:
+        """Take in the watched bound, and say whether it is the best so far. ``patience`` is in steps."""
+        is_best, self.best = bound > self.best, max(self.best, bound)
+        if bound > self.record + tolerance:
+            self.record, self.gained = bound, step
+        if self.turned is None and step < self.end:
+            self.levelled = step - self.gained >= max(patience, PATIENT_SHARE * step)
+            if self.levelled or (step >= MOST_STEPS and self.horizon is None):
+                self.turned = step
+        return is_best

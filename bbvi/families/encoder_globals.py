@@ -1,0 +1,42 @@
+"""q of the global latents that stand beside an encoder."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+MOST_DENSE = 300  # dimensions; beyond that, q is diagonal
+
+
+class Globals(nn.Module):
+    """A Gaussian u = origin + frame·(loc + diag(scale)(I + lower)ε), with ``lower`` only if ``dense``.
+
+    The frame is a rough posterior's Cholesky factor, or its sds, so one step size suits all parameters.
+    Correlations are measured in q's own sds, and so stay put while q narrows.
+    """
+
+    origin: Tensor
+    frame: Tensor
+
+    def __init__(self, size: int, dense: bool) -> None:
+        super().__init__()
+        self.register_buffer("origin", torch.zeros(size))
+        self.register_buffer("frame", torch.eye(size) if dense else torch.ones(size))
+        self.loc, self.log_scale = nn.Parameter(torch.zeros(size)), nn.Parameter(torch.zeros(size))
+        self.lower = nn.Parameter(torch.zeros(size, size)) if dense else None
+
+    def calibrate(self, origin: Tensor, frame: Tensor, width: float) -> None:
+        self.origin, self.frame = origin, frame
+        nn.init.constant_(self.log_scale, math.log(width))
+
+    def forward(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Points, and log q at each."""
+        noise = torch.randn(count, len(self.loc), generator=random)
+        log_det = self.log_scale + (self.frame if self.lower is None else self.frame.diagonal()).log()
+        log_q = -(0.5 * (noise.square() + math.log(2 * math.pi)) + log_det).sum(1)
+        if self.lower is None:
+            return self.origin + self.frame * (self.loc + self.log_scale.exp() * noise), log_q
+        mixed = noise + noise @ self.lower.tril(-1).T / len(self.loc)
+        return self.origin + (self.loc + self.log_scale.exp() * mixed) @ self.frame.T, log_q

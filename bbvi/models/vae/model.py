@@ -1,0 +1,278 @@
+"""The variational autoencoder."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, Independent, Normal
+
+from bbvi.approximation import Approximation
+from bbvi.core.latent import Latent, Values
+from bbvi.core.model import Model
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import Table
+from bbvi.errors import InputError
+from bbvi.families.encoder import Design
+from bbvi.likelihoods import Likelihood, resolve
+from bbvi.likelihoods.support import impossible
+from bbvi.models import numeric_columns
+from bbvi.models.arguments import check_choice, check_count
+from bbvi.models.vae import cells, results
+from bbvi.networks.layers import own_network, perceptron, tried, upward
+from bbvi.networks.products import Dense
+from bbvi.torch_state import scope
+
+SAMPLE_CELLS, FEWEST_SAMPLED = 2**19, 200
+SMALLEST_CONVOLVED = 12  # pixels a side
+MOST_UNITS, MOST_WEIGHTS = 2**16, 2**30
+FLOAT32_DIGITS = 1e4  # the largest count, or offset in sds, at which float32 serves
+
+
+class VAE(Model):
+    """zᵢ ~ N(0, I), xᵢ ~ likelihood(decoder(zᵢ)). Missing cells are left out of the likelihood.
+
+    Args:
+        latent_dim: the length of a row's code; by default it grows with the number of cells.
+        hidden: the width of the encoder's hidden layer, or of each; the decoder mirrors them. [] is linear.
+        network: mlp or conv. By default images get convolutions, unless ``hidden`` is given.
+        decoder: your own module, from codes to each cell's predictor in units of the data's spread.
+        likelihood: a name or a callable. By default bernoulli for 0/1 data, and otherwise normal.
+        columns: a table's columns, or the name of one array.
+    """
+
+    name, observed, family, dtype = "vae", "x", "encoder", torch.float32
+    likelihood: Likelihood
+    origin: Tensor
+    gain: Tensor
+
+    def __init__(
+        self,
+        latent_dim: int | None = None,
+        hidden: int | Sequence[int] | None = None,
+        network: str | None = None,
+        decoder: Any = None,
+        likelihood: Any = None,
+        columns: Sequence[str] | str | None = None,
+    ) -> None:
+        widths = hidden if isinstance(hidden, list | tuple) else [hidden]
+        super().__init__(
+            latent_dim=None if latent_dim is None else check_count("latent_dim", latent_dim, MOST_UNITS),
+            hidden=None if hidden is None else [check_count("hidden", n, MOST_UNITS) for n in widths],
+            network=None if network is None else check_choice("network", network, ("mlp", "conv")),
+            decoder=decoder,
+            likelihood=likelihood,
+            columns=columns if columns is None or isinstance(columns, str) else [str(c) for c in columns],
+        )
+        self.likelihood = resolve("normal" if likelihood is None else likelihood)
+        self.extras = self.likelihood.columns
+
+    def forward(self, latent: Latent, batch: Batch) -> Any:
+        code = self.code(latent)
+        output = self.decoder(code).reshape(len(code), *self.origin.shape)
+        distribution = self.noise(latent, torch.addcmul(self.origin, self.gain, output), batch)
+        return cells.Masked(distribution, batch["seen"]) if "seen" in batch else distribution
+
+    def code(self, latent: Latent) -> Tensor:
+        """Declares the local ``z``, and returns what the decoder takes."""
+        return latent.local("z", Independent(Normal(torch.zeros(self.learned["latent_dim"]), 1.0), 1))
+
+    def noise(self, latent: Latent, predictor: Tensor, batch: Batch) -> Distribution:
+        """A table's columns each have their own copy of the likelihood's latents; pixels share one."""
+        return self.likelihood(latent, predictor, batch, self.likelihood.start.shape)
+
+    # What the encoder is told
+
+    @property
+    def linear(self) -> bool:
+        return not (self.learned["hidden"] or self.learned["image"] or self.arguments.get("decoder"))
+
+    def encoder_design(self) -> Design:
+        learned, gaps = self.learned, bool(self.learned["gaps"].any())
+        hidden = [128, 128] if self.linear and gaps else learned["hidden"]  # gaps make q nonlinear in a row
+        shape = (-1,) if self.likelihood.classes else learned["shape"]
+        return Design(hidden, shape, learned["image"], gaps)
+
+    def encoder_inputs(self, batch: Batch) -> Tensor:
+        x, seen = batch["x"], batch.get("seen")
+        if classes := self.likelihood.classes:
+            x = (x[..., None] == torch.arange(classes)).to(x.dtype).flatten(1)
+            seen = None if seen is None else seen.repeat_interleave(classes, 1)
+        elif self.likelihood.roles:  # successes, as a share of the trials
+            x = x / batch[self.extras[0]][:, None].clamp(min=1)
+        elif self.likelihood.link == "log_scale":
+            x = x.log()
+        elif self.likelihood.link != "identity" and self.learned["counts"]:
+            x = x.log1p()
+        return x if seen is None else torch.where(seen, x, torch.nan)
+
+    def unfamiliar(self, batch: Batch) -> Tensor | None:
+        if "seen" not in batch:
+            return None
+        missing, shares = ~batch["seen"], self.learned["gaps"]
+        return (missing & (shares == 0)).any(1) | (missing.sum(1) > 2 * shares.sum() + 2)
+
+    def pictures(self, batch: Batch, values: Values) -> Values:
+        return results.pictures(self, batch, values)
+
+    # From a table to batches
+
+    def learn(self, table: Table) -> dict[str, Any]:
+        if not len(table):
+            raise InputError("The data has no rows.")
+        learned = cells.choose(
+            table, self.arguments["columns"], self.extras, self.likelihood.link == "softmax"
+        )
+        table = cells.select(table, learned, self.extras)
+        learned |= cells.survey(table, learned)
+        least, greatest = learned["least"].min().item(), learned["greatest"].max().item()
+        learned["counts"] = learned["whole"] and least >= 0 and greatest > 1
+        binary = learned["whole"] and least >= 0 and greatest <= 1
+        learned["likelihood"] = "bernoulli" if binary and self.likelihood_is_open else None
+        likelihood = resolve("bernoulli") if learned["likelihood"] else self.likelihood
+        if likelihood.link == "softmax" and greatest >= cells.MOST_CLASSES:
+            raise InputError(
+                f"likelihood=categorical takes classes below {cells.MOST_CLASSES}, not {greatest:g}."
+            )
+        count = min(len(table), max(FEWEST_SAMPLED, SAMPLE_CELLS // len(learned["gaps"])))
+        sample = table.take(np.sort(np.random.default_rng(0).choice(len(table), count, replace=False)))
+        return learned | self._calibration(likelihood, sample, learned) | self._sizes(learned, likelihood)
+
+    @property
+    def likelihood_is_open(self) -> bool:
+        return self.arguments["likelihood"] is None
+
+    def _calibration(self, likelihood: Likelihood, sample: Table, learned: dict[str, Any]) -> dict[str, Any]:
+        x = torch.tensor(cells.matrix(sample, learned), dtype=torch.float64)
+        own = {
+            name: torch.tensor(sample.columns[name], dtype=torch.float64).nan_to_num(1.0)
+            for name in self.extras
+        }
+        calibration = by_cell = likelihood.calibrate(x, own)
+        origin, typical = by_cell["start"], x.nanmedian(0).values
+        if len(learned["shape"]) > 1 and not self.extras:
+            calibration = likelihood.calibrate(x.flatten()[~x.isnan().flatten()])
+        gain = calibration["unit"]
+        if likelihood.link == "softmax":
+            calibration["classes"] = classes = max(2, int(learned["greatest"].max()) + 1)
+            options = torch.arange(classes)
+            origin, gain = ((x[..., None] == options).sum(0) + 0.5).log(), torch.ones(())
+            for j, name in enumerate(learned["columns"]):
+                origin[j, len(learned["levels"].get(name, options)) :] = -100.0
+        size = learned["greatest"].maximum(-learned["least"])
+        extreme = (size / gain > FLOAT32_DIGITS).any() if gain.dim() < 2 else False
+        precise = bool(extreme or not 1e-8 < gain.min() <= gain.max() < 1e8)
+        fill = torch.where(typical.isnan(), learned["greatest"], typical)
+        return {"calibration": calibration, "origin": origin, "gain": gain, "fill": fill, "float64": precise}
+
+    def _sizes(self, learned: dict[str, Any], likelihood: Likelihood) -> dict[str, Any]:
+        given, width, image = self.arguments, len(learned["gaps"]), cells.image(learned["shape"])
+        network, hidden = given.get("network"), given.get("hidden")
+        if network == "conv" and (not image or likelihood.link == "softmax"):
+            raise InputError("network=conv needs images, with a likelihood other than categorical.")
+        large = image and min(image[1:]) >= SMALLEST_CONVOLVED and likelihood.link != "softmax"
+        convolved = network == "conv" or (network is None and hidden is None and large)
+        hidden = [128 if convolved or width < 256 else 400] if hidden is None else hidden
+        if not convolved and width * max(hidden, default=1) > MOST_WEIGHTS:
+            raise InputError(
+                f"A layer of {width:,} × {max(hidden):,} weights is too large; lower model.hidden."
+            )
+        latent_dim = given["latent_dim"] or self.default_latent_dim(width)
+        return {"hidden": hidden, "image": image if convolved else None, "latent_dim": latent_dim}
+
+    def default_latent_dim(self, width: int) -> int:
+        return max(1, min(20, width - 1, round(1.5 * math.sqrt(width))))
+
+    def adopt(self, learned: dict[str, Any]) -> None:
+        super().adopt(learned)
+        self.dtype = torch.float64 if learned["float64"] else torch.float32
+        self.likelihood = resolve(learned["likelihood"]) if learned["likelihood"] else self.likelihood
+        self.likelihood.adopt(learned["calibration"])
+        for name in ("origin", "gain"):
+            self.register_buffer(name, learned[name], persistent=False)
+        with scope(self.dtype):
+            self.decoder = self._decoder().to(self.dtype)
+        self.to(self.dtype)
+
+    @property
+    def code_width(self) -> int:
+        return self.learned["latent_dim"]
+
+    def _decoder(self) -> nn.Module:
+        learned, outputs = self.learned, self.origin.numel()
+        if self.arguments.get("decoder") is not None:
+            decoder = own_network(self.arguments["decoder"], "decoder").to("cpu", self.dtype)
+            if (found := tried(decoder, torch.zeros(2, self.code_width), "decoder").shape[1]) != outputs:
+                raise InputError(f"The decoder gives {found:,} values a row, but the data needs {outputs:,}.")
+            return decoder
+        sizes = [self.code_width, *learned["hidden"][::-1]]
+        if learned["image"]:
+            return upward(sizes, learned["image"], channels_last=cells.channels_last(learned["shape"]))
+        return nn.Sequential(*perceptron(sizes), Dense(sizes[-1], outputs))
+
+    def select(self, table: Table, *, training: bool) -> Table:
+        table, start = cells.select(table, self.learned, self.extras), 0
+        for chunk in table.chunks():
+            self._check_support(chunk, start, self.learned["whole"] and training)
+            start += len(chunk)
+        return replace(table, notes=table.notes + numeric_columns.notes(self.learned)) if training else table
+
+    def _check_support(self, chunk: Table, start: int, whole: bool) -> None:
+        """Supports are intervals, so among whole numbers the extremes stand for the rest."""
+        x = cells.matrix(chunk, self.learned)
+        own = {name: torch.tensor(chunk.columns[name], dtype=torch.float64) for name in self.extras}
+        extremes = [np.stack([np.fmin.reduce(x), np.fmax.reduce(x)])] * (
+            not own and (whole or cells.are_whole(x))
+        )
+        for rows in (*extremes, x):
+            y = torch.tensor(rows, dtype=torch.float64)
+            with scope(torch.float64):
+                outside, support = impossible(self.likelihood.typical(y, own), y)
+            outside &= ~sum(own.values(), torch.zeros(len(y))).isnan()[:, None]
+            if not outside.any():
+                return
+        row, cell = outside.nonzero()[0].tolist()
+        raise InputError(
+            f"Column {cells.names(self.learned)[cell]!r} has {x[row, cell]:g} in row {start + row + 1}, "
+            f"but the likelihood {self.likelihood.name} needs {support}."
+        )
+
+    def usable(self, table: Table) -> np.ndarray:
+        """A row needs one cell, and all that the likelihood reads."""
+        usable, x = (
+            ~np.any([table.missing(name) for name in self.extras], axis=0),
+            cells.matrix(table, self.learned),
+        )
+        has_gaps = x.dtype.kind == "f" and np.isnan(x.min())
+        return usable & (~np.isnan(x).all(1) if has_gaps else np.ones(len(table), bool))
+
+    def encode(self, table: Table) -> dict[str, Any]:
+        x = cells.matrix(table, self.learned)
+        batch = {name: np.asarray(table.columns[name], np.float64) for name in self.extras}
+        if x.dtype.kind == "f" and x.size and np.isnan(x.min()):
+            seen = ~np.isnan(x)
+            batch["seen"], x = seen, np.where(seen, x, self.learned["fill"].numpy())
+        return batch | {"x": x.astype(np.float64 if self.learned["float64"] else np.float32, copy=False)}
+
+    # From draws to results
+
+    def dims(self) -> dict[str, list[str]]:
+        return results.dims(self)
+
+    def coords(self) -> dict[str, list[Any]]:
+        return {"column": cells.names(self.learned)} if len(self.learned["shape"]) == 1 else {}
+
+    def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+        return results.rows(self, approximation, data)
+
+    def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
+        return results.describe(self)
+
+    def tables(self, approximation: Approximation) -> dict[str, pd.DataFrame]:
+        return results.tables(self, approximation)

@@ -1,0 +1,168 @@
+"""What a fitted autoencoder makes of rows: codes, reconstructions, filled gaps, samples and pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from bbvi.amortized.encoded import Encoded, Inferred
+from bbvi.approximation import Approximation
+from bbvi.core.latent import Given, Values
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.errors import InputError
+from bbvi.likelihoods.adapters import Typical
+from bbvi.models.vae import cells
+from bbvi.torch_state import seeded
+
+if TYPE_CHECKING:
+    from bbvi.models.vae.model import VAE
+
+MOST_WRITTEN = 200  # cells a row, for rows.csv to hold them
+SAMPLES, GENERATED_AT_ONCE = 100, 64
+PICTURE_SIDE, PICTURE_CELLS = 32, 256
+FRAME_ROWS = 8192
+LACKING = NotImplementedError, AttributeError
+
+
+def reconstructed(model: VAE, inferred: Inferred) -> Tensor:
+    """Each cell's posterior mean, or its likeliest class; (rows, cells)."""
+    if model.likelihood.classes:
+        return inferred.expected([part.output.probs for part in inferred.parts]).argmax(-1).to(model.dtype)
+    with seeded(0):
+        return inferred.expected([_centre(model, part.output) for part in inferred.parts])
+
+
+def imputed(model: VAE, inferred: Inferred) -> Tensor:
+    x, seen = inferred.batch["x"], inferred.batch.get("seen")
+    return x if seen is None else torch.where(seen, x, reconstructed(model, inferred))
+
+
+def generated(model: VAE, approximation: Encoded, count: int, seed: int, mean: bool) -> Tensor:
+    """New rows from the prior, (count, cells); with ``mean``, before the likelihood's noise."""
+    if model.extras:
+        raise InputError(f"Rows cannot be generated, since the likelihood reads the columns {model.extras}.")
+    chunks = [torch.zeros(0, len(model.learned["gaps"]))]
+    with torch.no_grad(), seeded(seed):
+        for start in range(0, count, GENERATED_AT_ONCE):
+            rows = min(GENERATED_AT_ONCE, count - start)
+            known = approximation.known(int(torch.randint(len(approximation.weights), ())))
+            output = model(Given(known, rows), Batch({}, {}, slice(0, rows)))
+            try:
+                chunks.append((_centre(model, output) if mean else output.sample()).to(model.dtype))
+            except LACKING:
+                raise InputError(f"The likelihood {model.likelihood.name} has no `sample`.") from None
+    return torch.cat(chunks)
+
+
+def rows(model: VAE, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+    """The code and log likelihood; for a table also each cell's reconstruction, and its gaps filled."""
+    encoded, names, pending = _encoded(approximation), cells.names(model.learned), list[dict[str, Tensor]]()
+    written = len(model.learned["shape"]) == 1 and len(names) <= MOST_WRITTEN
+    gaps = cells.survey(data.table, model.learned)["gaps"].nonzero()[:, 0].tolist() if written else []
+    for inferred in encoded.infer(data):
+        found = {"z": encoded.codes(inferred.factors)["z"], "log_likelihood": inferred.log_likelihood}
+        with suppress(InputError):
+            if written:
+                found["reconstructed"] = guess = reconstructed(model, inferred)
+                found["imputed"] = torch.where(
+                    inferred.batch.get("seen", torch.tensor(True)), inferred.batch["x"], guess
+                )
+        pending.append(found)
+        if len(pending) * inferred.batch.size < FRAME_ROWS and inferred.batch.rows.stop < len(data):  # type: ignore[union-attr]
+            continue
+        joined, pending = {key: torch.cat([part[key] for part in pending]).numpy() for key in found}, []
+        codes = joined["z"].argmax(-1) + 1 if joined["z"].ndim > 2 else joined["z"]
+        columns = {f"z_{k + 1}": column for k, column in enumerate(codes.T)}
+        columns["log_likelihood"] = joined["log_likelihood"]
+        for kind, chosen in (("reconstructed", range(len(names))), ("imputed", gaps)):
+            if kind in joined:
+                columns |= {
+                    f"{kind}_{names[j]}": _labelled(model, names[j], joined[kind][:, j]) for j in chosen
+                }
+        yield columns
+
+
+def tables(model: VAE, approximation: Approximation) -> dict[str, pd.DataFrame]:
+    try:
+        samples = generated(model, _encoded(approximation), SAMPLES, 0, mean=False).numpy()
+    except InputError:
+        return {}
+    names = cells.names(model.learned)
+    if len(model.learned["shape"]) > 1 or len(names) > MOST_WRITTEN:
+        return {}
+    return {"samples.csv": pd.DataFrame({n: _labelled(model, n, samples[:, j]) for j, n in enumerate(names)})}
+
+
+def describe(model: VAE) -> list[str]:
+    learned = model.learned
+    layers = "convolutions" if learned["image"] else "a linear map" if model.linear else "a perceptron"
+    decoder = "your decoder" if model.arguments.get("decoder") else layers
+    shape = " × ".join(map(str, learned["shape"]))
+    lines = [
+        f"A code of {learned['latent_dim']} goes through {decoder} to {shape} {model.likelihood.name} cells."
+    ]
+    gaps = learned["gaps"].mean().item()
+    return lines + [f"{gaps:.1%} of the cells are missing, and are left out of the likelihood."] * (gaps > 0)
+
+
+def dims(model: VAE) -> dict[str, list[str]]:
+    declared, width = Typical(), len(model.learned["gaps"])
+    own = dict.fromkeys(model.extras, torch.ones(1))
+    model.noise(declared, model.origin[None].cpu(), Batch(own, {}, slice(0, 1)))
+    by_column = [name for name, value in declared.values.items() if value.shape == (width,)]
+    return {name: ["column"] for name in by_column} if len(model.learned["shape"]) == 1 else {}
+
+
+def pictures(model: VAE, batch: Batch, values: Values) -> Values:
+    """Rows above their reconstructions, and samples from the prior, as (3, height, width) images."""
+    known = {name: value for name, value in values.items() if name != "z"}
+    try:
+        again, fresh = (_centre(model, model(Given(given, batch.size), batch)) for given in (values, known))
+    except InputError:
+        return {}
+    return {"reconstructions": picture(model, [batch["x"], again]), "samples": picture(model, [fresh])}
+
+
+def picture(model: VAE, strips: list[Tensor]) -> Tensor:
+    """Each (rows, cells) strip as a line of images, or as a heat map of a table; values run from 0 to 1."""
+    shape, stacked = model.learned["shape"], torch.stack(strips).cpu().double()
+    least, greatest = model.learned["least"], model.learned["greatest"]
+    if image := cells.image(shape):
+        shades = ((stacked - least.min()) / (greatest.max() - least.min())).unflatten(2, shape)
+        shades = (
+            shades.movedim(-1, 2)
+            if cells.channels_last(shape)
+            else shades.reshape(*stacked.shape[:2], *image)
+        )
+        zoom = max(1, PICTURE_SIDE // max(image[1:]))
+    else:
+        shades, zoom = ((stacked - least) / (greatest - least))[:, None, None, :, :PICTURE_CELLS], 4
+    shades = shades.nan_to_num(0.0).clamp(0, 1).repeat_interleave(zoom, 3).repeat_interleave(zoom, 4)
+    framed = torch.nn.functional.pad(shades[:, :, : 3 if shades.shape[2] > 2 else 1], (1, 1, 1, 1), value=0.5)
+    return framed.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2).expand(3, -1, -1).float()
+
+
+def _centre(model: VAE, output: Any) -> Tensor:
+    """The mean of each cell; failing that, a draw."""
+    if model.likelihood.classes:
+        return output.probs.argmax(-1).to(model.dtype)
+    with suppress(*LACKING):
+        return output.mean
+    with suppress(*LACKING):
+        return output.sample()
+    raise InputError(f"The likelihood {model.likelihood.name} needs a `mean` or `sample` to give cells back.")
+
+
+def _labelled(model: VAE, name: str, column: np.ndarray) -> np.ndarray:
+    return np.array(model.levels[name])[column.astype(int)] if name in model.levels else column
+
+
+def _encoded(approximation: Approximation) -> Encoded:
+    assert isinstance(approximation, Encoded)
+    return approximation

@@ -1,0 +1,124 @@
+"""Autoencoders with a discrete code, and with a linear decoder."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Bernoulli, Categorical, Distribution, Independent
+
+from bbvi.approximation import Approximation
+from bbvi.core.latent import Latent, Values
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import Table
+from bbvi.likelihoods.normal import LeanNormal
+from bbvi.models.arguments import check_count
+from bbvi.models.vae import cells
+from bbvi.models.vae.model import VAE
+
+MOST_CATEGORIES = 4096
+MOST_EXACT = 2000  # cells a row, for the covariance's eigenvalues
+
+
+class DiscreteVAE(VAE):
+    """A code of ``latent_dim`` fair Bernoulli bits, or of so many uniform choices among ``categories``."""
+
+    name = "discrete_vae"
+
+    def __init__(
+        self,
+        latent_dim: int | None = None,
+        categories: int = 2,
+        hidden: int | Sequence[int] | None = None,
+        network: str | None = None,
+        decoder: Any = None,
+        likelihood: Any = None,
+        columns: Sequence[str] | str | None = None,
+    ) -> None:
+        super().__init__(latent_dim, hidden, network, decoder, likelihood, columns)
+        self.arguments["categories"] = self.categories = check_count(
+            "categories", categories, MOST_CATEGORIES
+        )
+
+    def code(self, latent: Latent) -> Tensor:
+        """The decoder takes bits as −1 and 1, and choices one-hot."""
+        size = self.learned["latent_dim"]
+        if self.categories == 2:
+            return 2 * latent.local("z", Independent(Bernoulli(logits=torch.zeros(size)), 1)) - 1
+        choices = latent.local("z", Independent(Categorical(logits=torch.zeros(size, self.categories)), 1))
+        return (choices[..., None] == torch.arange(self.categories)).flatten(1).to(self.dtype)
+
+    @property
+    def code_width(self) -> int:
+        return self.learned["latent_dim"] * (1 if self.categories == 2 else self.categories)
+
+    def default_latent_dim(self, width: int) -> int:
+        return math.ceil(2 * super().default_latent_dim(width) / math.log2(max(2, self.categories)))
+
+
+class PPCA(VAE):
+    """Probabilistic PCA, xᵢ ~ N(Wzᵢ + μ, σ²I), with W, μ and σ point estimates.
+
+    Its maximum likelihood is known (Tipping and Bishop 1999), so it shows how near the encoder gets.
+    """
+
+    name, likelihood_is_open = "ppca", False
+
+    def __init__(self, latent_dim: int | None = None, columns: Sequence[str] | str | None = None) -> None:
+        super().__init__(latent_dim, columns=columns)
+        self.arguments = {name: self.arguments[name] for name in ("latent_dim", "columns")}
+        self.log_sigma = nn.Parameter(torch.zeros(()))
+
+    def noise(self, latent: Latent, predictor: Tensor, batch: Batch) -> Distribution:
+        return LeanNormal(predictor, self.sigma)
+
+    @property
+    def sigma(self) -> Tensor:
+        return self.learned["noise"] * (4 * self.log_sigma).exp()
+
+    @property
+    def loadings(self) -> Tensor:
+        """W in the data's units, (cells, latent_dim), with the leading direction first."""
+        weights = self.gain.reshape(-1, 1) * self.decoder[0].weight.detach()  # type: ignore[index]
+        return weights[:, weights.norm(dim=0).argsort(descending=True)]
+
+    def learn(self, table: Table) -> dict[str, Any]:
+        learned = super().learn(table) | {"hidden": [], "image": None}
+        learned["noise"] = learned["gain"].square().mean().sqrt().item()
+        return learned
+
+    def summarised(self, approximation: Approximation) -> tuple[Values, Tensor]:
+        mean = self.origin + self.gain * self.decoder[0].bias  # type: ignore[index]
+        points = {"sigma": self.sigma, "mean": mean, "loadings": self.loadings}
+        return {name: value.detach()[None] for name, value in points.items()}, torch.ones(1)
+
+    def dims(self) -> dict[str, list[str]]:
+        return {"mean": ["column"], "loadings": ["column", "factor"]}
+
+    def coords(self) -> dict[str, list[Any]]:
+        return {"column": cells.names(self.learned), "factor": list(range(1, self.learned["latent_dim"] + 1))}
+
+    def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
+        exact = self.exact_log_likelihood(data)
+        known = (
+            [] if exact is None else [f"The exact maximum log likelihood of all rows is {exact:,.2f} nats."]
+        )
+        return [*super().describe(approximation, data), *known]
+
+    def exact_log_likelihood(self, data: Dataset) -> float | None:
+        """The most that any W, μ and σ give these rows; None if they have gaps, or too many cells."""
+        width, rows = len(self.origin), len(data)
+        if self.learned["gaps"].any() or width > MOST_EXACT:
+            return None
+        sums, products = torch.zeros(width).double(), torch.zeros(width, width).double()
+        for batch in data.chunks(4096, sharded=False):
+            x = batch["x"].cpu().double() - self.learned["origin"]
+            sums, products = sums + x.sum(0), products + x.T @ x
+        variances = torch.linalg.eigvalsh(products / rows - sums.outer(sums) / rows**2)
+        rest = max(1, width - self.learned["latent_dim"])
+        variances[:rest] = variances[:rest].mean()
+        exact = -rows / 2 * (variances.log().sum().item() + width * math.log(2 * math.pi * math.e))
+        return exact if math.isfinite(exact) else None

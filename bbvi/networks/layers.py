@@ -1,0 +1,77 @@
+"""Perceptrons, convolutional stacks, and the user's own networks. Each maps a flat row to a flat row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from bbvi.errors import InputError
+from bbvi.networks.products import Dense
+
+SMALLEST_SIDE = 8  # an image is halved until no side is longer
+CHANNELS = (16, 32, 64)
+
+
+def perceptron(sizes: Sequence[int]) -> nn.Sequential:
+    """Every layer ends in its activation."""
+    return nn.Sequential(
+        *(part for pair in pairwise(sizes) for part in (Dense(*pair), nn.ReLU(inplace=True)))
+    )
+
+
+def downward(image: Sequence[int], hidden: Sequence[int]) -> nn.Sequential:
+    """From a flat (channels, height, width) image to features."""
+    levels, layers = _levels(image), list[nn.Module]([nn.Unflatten(1, tuple(image))])
+    for fine, coarse in pairwise(levels):
+        layers += [nn.Conv2d(fine[0], coarse[0], 3, stride=2, padding=1), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Flatten(), *perceptron([math.prod(levels[-1]), *hidden]))
+
+
+def upward(sizes: Sequence[int], image: Sequence[int], *, channels_last: bool) -> nn.Sequential:
+    """From a code, through layers of these ``sizes``, to a flat ``image`` of (channels, height, width)."""
+    levels = _levels(image)[::-1]
+    layers = [*perceptron([*sizes, math.prod(levels[0])]), nn.Unflatten(1, levels[0])]
+    for coarse, fine in pairwise(levels):
+        kernel = (4 - fine[1] % 2, 4 - fine[2] % 2)
+        layers += [nn.ConvTranspose2d(coarse[0], fine[0], kernel, stride=2, padding=1), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1], _Interleaved() if channels_last else nn.Flatten())
+
+
+class _Interleaved(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.movedim(1, -1).flatten(1)
+
+
+def own_network(given: Any, role: str) -> nn.Module:
+    """The user's module, or the one that their class or function makes without arguments."""
+    try:
+        network = given() if callable(given) and not isinstance(given, nn.Module) else given
+    except TypeError as error:
+        raise InputError(f"The {role} must be an nn.Module, or make one without arguments: {error}") from None
+    if not isinstance(network, nn.Module):
+        raise InputError(f"The {role} must be an nn.Module, not {network!r:.80}.")
+    return network
+
+
+def tried(network: nn.Module, rows: Tensor, role: str) -> Tensor:
+    """The network's output for a few rows, which also gives lazy layers their sizes."""
+    try:
+        output = network.eval()(rows)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"The {role} cannot take rows of shape {tuple(rows.shape[1:])}: {cause}") from None
+    if not isinstance(output, Tensor) or output.shape[:1] != rows.shape[:1]:
+        raise InputError(f"The {role} must return one tensor, with rows on its first axis.")
+    return output.detach().reshape(len(rows), -1)
+
+
+def _levels(image: Sequence[int]) -> list[tuple[int, ...]]:
+    levels = [tuple(image)]
+    while len(levels) == 1 or max(levels[-1][1:]) > SMALLEST_SIDE:
+        channels = CHANNELS[min(len(levels), len(CHANNELS)) - 1]
+        levels.append((channels, *((side + 1) // 2 for side in levels[-1][1:])))
+    return levels
