@@ -11,7 +11,7 @@ from bbvi.core.model import Model
 from bbvi.core.observations import observe
 from bbvi.data.dataset import Batch, Dataset
 
-BLOCK_CELLS = 2**17  # draws × rows at once
+BLOCK_CELLS = 2**18  # draws × observed cells at once
 
 
 class UnavailableError(Exception):
@@ -29,7 +29,7 @@ def log_likelihood(model: Model, draws: Values, data: Dataset) -> Tensor:
         raise UnavailableError("the fit keeps no draws of the rows' own latents")
     count = len(draws[names[0]])
     terms = torch.empty(count, batch.size, dtype=torch.float32)
-    step = max(1, BLOCK_CELLS // batch.size)
+    step = max(1, BLOCK_CELLS // (batch[model.observed].numel() if model.observed else batch.size))
     for start in range(0, count, step):
         known = {name: draws[name][start : start + step] for name in names}
         found = _given(model, known, batch) if conditional else joint({}, batch, known=known).likelihood

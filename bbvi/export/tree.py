@@ -31,8 +31,9 @@ CHAINS = 4  # ArviZ expects several; these are one set of shuffled draws, cut in
 FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
 POSTERIOR_CELLS = 2**22
 POINTWISE_CELLS = 10**7
-OBSERVED_CELLS = 2**20
+OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
 ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
+SAMPLES = ("<chain>", "<draw>")
 FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
 
 
@@ -51,7 +52,7 @@ def build(posterior: Posterior) -> xr.DataTree:
         except UnavailableError as reason:
             groups.notes["no_log_likelihood"] = f"Left out: {reason}."
     figures = {name: getattr(posterior, name) for name in FIGURES}
-    attributes = {"inference_library": "bbvi", **groups.notes}
+    attributes: dict[str, Any] = {"inference_library": "bbvi", **groups.notes}
     attributes |= {k: int(v) if isinstance(v, bool) else v for k, v in figures.items() if v is not None}
     datasets = {name: groups.dataset(name).assign_attrs(attributes) for name in groups.variables}
     return xr.DataTree.from_dict(datasets)
@@ -87,10 +88,14 @@ def for_arviz(tree: xr.DataTree) -> Any:
     return arviz.from_datatree(tree)
 
 
+def _is_point(draws: Values) -> bool:
+    return all((value == value[0]).all() for value in draws.values())
+
+
 def _draw_count(source: Pool, rows: int) -> int:
-    """As many as the pool has and the sizes allow; a point estimate is one draw."""
-    if all((value == value[0]).all() for value in source.draws.values()):
-        return 1
+    """As many as the pool has and the sizes allow; a point estimate is repeated as often as ArviZ needs."""
+    if _is_point(source.draws):
+        return 4 * CHAINS
     elements = sum(value[0].numel() for value in source.draws.values())
     count = min(MOST_DRAWS, len(source.weights), max(FEWEST_DRAWS, POSTERIOR_CELLS // elements))
     if rows * USUAL_DRAWS <= POINTWISE_CELLS:
@@ -140,20 +145,24 @@ class _Groups:
         model, name = self.model, self.model.observed
         if name is None or len(data) * data.batch(slice(0, 1))[name].numel() > OBSERVED_CELLS:
             return
-        batch = data.on_cpu().whole()
-        values, columns = model.report_observed(batch[name], batch)
-        axis = "column" if self.coords.setdefault("column", columns) == columns else f"{name}_column"
-        self.coords[axis] = columns
-        self._add("observed_data", name, [ROW, axis] if columns else [ROW], values, drawn=False)
+        parts = [model.report_observed(b[name], b) for b in data.on_cpu().chunks(CHUNK_ROWS, sharded=False)]
+        values, columns = torch.cat([part for part, _ in parts]), parts[0][1]
+        axes = [ROW]
+        if columns:
+            axes.append("column" if self.coords.get("column", columns) == columns else f"{name}_column")
+            self.coords[axes[1]] = columns
+        self._add("observed_data", name, axes, values, drawn=False)
 
     def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
         count = min((len(value) for value in draws.values()), default=0)
         if data is None:
             raise UnavailableError("it needs the training data")
-        if count <= 1:
+        if _is_point(draws):
             raise UnavailableError("the model's parameters are point estimates")
-        if self.model.bulky or count * len(data) > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
-            raise UnavailableError("the model or its data is too large")
+        if self.model.bulky:
+            raise UnavailableError("it needs draws of all the latents, and those are too large")
+        if count * len(data) > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
+            raise UnavailableError("there are too many rows or latents")
         terms = log_likelihood(self.model, draws, data.on_cpu())
         self._add("log_likelihood", self.model.observed or "rows", [ROW], terms, drawn=True)
 
@@ -164,13 +173,13 @@ class _Groups:
         for name, (axes, array) in named.items():
             variables[name] = [self._axis(axis) for axis in axes], array
             for axis, length in zip(axes, array.shape, strict=True):
-                first = 0 if axis in ("<chain>", "<draw>") else 1
+                first = 0 if axis in SAMPLES else 1
                 given = self.coords.get(axis, np.arange(first, first + length))
                 coords[self._axis(axis)] = given if isinstance(given, np.ndarray) else labels(given)
         return xr.Dataset(variables, coords)
 
     def _axis(self, axis: str) -> str:
-        if axis in ("<chain>", "<draw>"):
+        if axis in SAMPLES:
             return axis[1:-1]
         return self.names("axis", axis) if axis != ROW else self.names("rows", "row")
 
@@ -178,10 +187,7 @@ class _Groups:
         array = value.numpy()
         axes = [*axes, *(f"{name}_dim_{k}" for k in range(len(axes), array.ndim - drawn))]
         if drawn:
-            chains = min(CHAINS, len(array))
-            axes, array = (
-                ["<chain>", "<draw>", *axes],
-                array.reshape(chains, len(array) // chains, *array.shape[1:]),
-            )
+            axes = [*SAMPLES, *axes]
+            array = array.reshape(CHAINS, len(array) // CHAINS, *array.shape[1:])
         self.names("variable", name)
         self.variables[group][name] = axes, array
