@@ -186,10 +186,14 @@ class ELBOModule(pl.LightningModule):
 
     def _agree_with_first_process(self) -> None:
         strategy = self.trainer.strategy
-        data, weights = strategy.broadcast((self.fingerprint, plain(self.model.state_dict())))
+        networks = nn.ModuleList(n for n in (self.model, self.settings.encoder) if isinstance(n, nn.Module))
+        own = {
+            name: value for name, value in networks.state_dict().items() if not nn.parameter.is_lazy(value)
+        }
+        data, weights = strategy.broadcast((self.fingerprint, plain(own)))
         if not strategy.reduce_boolean_decision(data == self.fingerprint):
             raise InputError("The processes read different data; give each one the whole of the same file.")
-        self.model.load_state_dict(weights)
+        networks.load_state_dict(weights, strict=False)
 
     def _choose(self) -> Inference:
         """The inference, told of the Trainer's limits so that its schedule can fit them."""

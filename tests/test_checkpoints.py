@@ -41,7 +41,7 @@ UPDATES = {
     "cavi": (MIXTURE, TABLE, {"inference": "cavi", **SIX_EPOCHS}),
     "svi": (MIXTURE, TABLE, {"inference": "svi", "batch_size": 20, "max_steps": 12}),
     "em": (MIXTURE, TABLE, {"inference": "em", **SIX_EPOCHS}),
-    "topics": (lambda: models.LDA(topics=3), COUNTS, {"max_steps": 12}),
+    "topics": (lambda: models.LDA(topics=3), COUNTS, SIX_EPOCHS),
     "encoder": (lambda: models.VAE(latent_dim=1), TABLE, {"batch_size": 20, "max_epochs": 4}),
 }
 

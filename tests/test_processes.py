@@ -34,6 +34,7 @@ def test_a_worker_that_dies_ends_the_job_and_the_resumed_job_matches_one_process
     np.save(tmp_path / "x.npy", X)
     data, model = np.load(tmp_path / "x.npy", mmap_mode="r"), GaussianMixture(components=2)
     settings = {"inference": "cavi", "max_epochs": 5, "early_stopping": False}
+    excepthook = sys.excepthook
     children, trainer = psutil.Process().children(), {"devices": 2, "callbacks": [WorkerDies()]}
     with pytest.raises(ValueError, match="Process 1 died"):
         bbvi.fit(
@@ -50,6 +51,7 @@ def test_a_worker_that_dies_ends_the_job_and_the_resumed_job_matches_one_process
     assert two.elbo == pytest.approx(one.elbo, rel=1e-10)
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "b/rows.csv"), one.predict(X), check_dtype=False)
     assert psutil.Process().children() == children
+    assert sys.excepthook is excepthook
     assert not torch.distributed.is_initialized()
 
 

@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -113,6 +114,7 @@ def contained() -> Iterator[None]:
     """Silence Lightning, and undo what it does to the process."""
     levels = {logger: logger.level for logger in map(logging.getLogger, LIGHTNING)}
     rank, on_interrupt = vars(rank_zero_only)["rank"], signal.getsignal(signal.SIGINT)
+    excepthook = sys.excepthook  # a process group prefixes tracebacks with the rank
     global_seed = os.environ.pop("PL_GLOBAL_SEED", None)  # or DDP would reseed every generator from it
     try:
         for logger in levels:
@@ -128,7 +130,7 @@ def contained() -> Iterator[None]:
     except MisconfigurationException as error:
         raise InputError(" ".join(str(error).split())) from None
     finally:
-        vars(rank_zero_only)["rank"] = rank
+        vars(rank_zero_only)["rank"], sys.excepthook = rank, excepthook
         for logger, level in levels.items():
             logger.setLevel(level)
         if global_seed is not None:
