@@ -19,6 +19,7 @@ from torch.distributions import Distribution, Normal
 from torch.utils.data import DataLoader
 
 import bbvi
+from bbvi.inference.conjugate import Stochastic
 from bbvi.models import GaussianMixture
 from bbvi.runs.curves import EventLogger, History
 from bbvi.runs.folder import Folder
@@ -221,6 +222,16 @@ def test_ones_own_loader_stands_for_the_data():
     mean, sd = module.posterior().summary().loc[0, ["mean", "sd"]]
     assert mean == pytest.approx(EXACT_MEAN, abs=0.3 * EXACT_SD)
     assert sd == pytest.approx(EXACT_SD, rel=0.2)
+
+
+@lightning_chatter
+def test_each_batch_of_a_loader_reaches_the_inference_encoded(monkeypatch):
+    seen, step = [], Stochastic.step
+    monkeypatch.setattr(Stochastic, "step", lambda self, i, batch: seen.append(batch) or step(self, i, batch))
+    module = bbvi.ELBOModule(GaussianMixture(components=2), inference="svi")
+    own_trainer(max_epochs=1).fit(module, DataLoader([{"x": row} for row in blobs()], batch_size=25))
+    assert [batch.size for batch in seen] == [25, 25, 10]
+    assert torch.cat([batch["x"] for batch in seen]).equal(module.data.whole()["x"])
 
 
 @lightning_chatter
