@@ -117,7 +117,7 @@ def _bin_edges(observed: np.ndarray, replicas: np.ndarray) -> np.ndarray:
     low = max(min(observed.min(), typical[0]), first - reach)
     high = min(max(observed.max(), typical[1]), last + reach)
     bins = int(np.clip(np.sqrt(len(observed)), 6, MOST_BINS))
-    if (observed % 1 == 0).all() and ((replicas % 1 == 0).all() or high - low > bins):
+    if (observed % 1 == 0).all() and ((replicas % 1 == 0).all() or np.ptp(observed) >= 3):
         low, high = np.floor(low), np.ceil(high)
         width = np.ceil((high - low + 1) / (bins if high - low >= MOST_BINS else MOST_BINS))
         return low - 0.5 + width * np.arange(np.ceil((high - low + 1) / width) + 1)

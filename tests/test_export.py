@@ -10,14 +10,15 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import special, stats
-from torch.distributions import Bernoulli, Normal
+from torch.distributions import Bernoulli, LogNormal, Normal
 
 import bbvi
 from bbvi.approximation import Pool
 from bbvi.export import tree
 from bbvi.export.names import Names, labels
+from bbvi.export.quadrature import log_integrals
 from bbvi.inference.base import Result
-from bbvi.models import GLM, LDA, GaussianMixture
+from bbvi.models import GLM, LDA, VAE, GaussianMixture
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", FutureWarning)
@@ -105,13 +106,46 @@ def test_discrete_locals_are_summed_out():
     np.testing.assert_allclose(terms(data), exact, rtol=1e-6)
 
 
-def test_continuous_locals_stay_at_their_draws():
+@pytest.mark.parametrize("settings", [{}, {"family": "encoder", "max_steps": 50, "validation": 0.2}])
+def test_a_continuous_local_is_integrated_out(settings):
     def effects(latent, batch):
-        return Normal(latent.local("effect", Normal(latent("mu", Normal(0.0, 10.0)), 0.5)), 2.0)
+        mu, tau = latent("mu", Normal(0.0, 1e4)), latent("tau", LogNormal(6.0, 1.0))
+        return Normal(latent.local("effect", Normal(mu, tau)), 50.0)
+
+    data = bbvi.fit(effects, {"y": 500 * Y}, observed="y", **settings).to_arviz()
+    mu, tau = (flat(data.posterior, name)[:, None] for name in ("mu", "tau"))
+    exact = stats.norm.logpdf(data.observed_data["y"], mu, np.hypot(tau, 50))
+    np.testing.assert_allclose(terms(data), exact, rtol=1e-6, atol=1e-4)
+
+
+@given(st.floats(-300, 300), st.floats(-4, 4))
+def test_the_grid_finds_a_peak_anywhere(centre, log_sd):
+    normal = Normal(torch.tensor([centre, 0.0]).double(), torch.tensor([log_sd, 0.0]).double().exp())
+    assert log_integrals(normal.log_prob, torch.zeros(2).double()).abs().max() < 1e-4
+
+
+def test_the_grid_gives_up_on_heavy_tails():
+    assert log_integrals(lambda x: -x.square().log1p(), torch.full((1,), 0.3)) is None
+
+
+def test_several_continuous_locals_stay_at_their_draws():
+    def effects(latent, batch):
+        prior = Normal(latent("mu", Normal(0.0, 10.0)), 0.5)
+        return Normal(latent.local("a", prior) + latent.local("b", prior), 2.0)
 
     data = bbvi.fit(effects, {"y": Y[:5]}, observed="y").to_arviz()
-    assert data.posterior["effect"].dims == ("chain", "draw", "row")
-    np.testing.assert_allclose(terms(data), stats.norm.logpdf(Y[:5], flat(data.posterior, "effect"), 2), 1e-6)
+    assert data.posterior["a"].dims == ("chain", "draw", "row")
+    exact = stats.norm.logpdf(Y[:5], flat(data.posterior, "a") + flat(data.posterior, "b"), 2)
+    np.testing.assert_allclose(terms(data), exact, rtol=1e-6)
+
+
+def test_an_autoencoder_without_globals_gives_its_first_rows_codes():
+    bits = np.random.default_rng(0).integers(2, size=(40, 6)).astype(float)
+    bits[0, 0] = np.nan
+    data = bbvi.fit(VAE(2), bits, max_steps=2, validation=0).to_arviz()
+    assert len(az.summary(data)) == 2 * tree.CODED_ROWS
+    np.testing.assert_array_equal(data.observed_data["x"], bits)
+    assert "point estimates" in data.posterior.attrs["no_log_likelihood"]
 
 
 def test_what_leave_one_out_cannot_use_is_left_out_with_a_reason(run, monkeypatch):

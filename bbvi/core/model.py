@@ -34,7 +34,6 @@ class Model(nn.Module):
     observed: str | None = None  # the batch's entry that `forward`'s distribution is over
     dtype = torch.float64
     family = "auto"  # the family that family=auto stands for
-    bulky = False  # its latents are too large to draw whole, so posterior.nc takes what is `summarised`
     explicit_locals = False  # set by an encoder: declare the locals that would otherwise be summed out
 
     def __init__(self, **arguments: Any) -> None:

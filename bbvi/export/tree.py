@@ -14,12 +14,13 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from bbvi.amortized.encoded import Encoded
 from bbvi.approximation import Pool
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.export.names import Names, labels, text
-from bbvi.export.pointwise import UnavailableError, log_likelihood
+from bbvi.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood
 from bbvi.summary import split_label
 from bbvi.torch_state import scope, seeded
 
@@ -32,6 +33,7 @@ FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
 POSTERIOR_CELLS = 2**22
 POINTWISE_CELLS = 10**7
 OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
+CODED_ROWS = 8
 ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
 SAMPLES = ("<chain>", "<draw>")
 FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
@@ -41,11 +43,13 @@ def build(posterior: Posterior) -> xr.DataTree:
     """The same posterior always gives the same draws."""
     model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
     with scope(model.dtype), seeded(0), torch.no_grad():
-        source = Pool(*(model.summarised(fitted) if model.bulky else fitted.weighted()))
+        source = Pool(*(model.summarised(fitted) if _abridged(model) else fitted.weighted()))
         draws = source.sample(_draw_count(source, len(data) if data else 0), 0)
         groups = _Groups(model, data)
-        groups.add_draws(groups.gathered(draws) if model.bulky else model.report(draws))
+        groups.add_draws(groups.gathered(draws) if _abridged(model) else model.report(draws))
         if data is not None:
+            if not draws and isinstance(fitted, Encoded):
+                groups.add_codes(fitted, data)
             groups.add_observations(data)
         try:
             groups.add_log_likelihood(draws, data)
@@ -88,6 +92,11 @@ def for_arviz(tree: xr.DataTree) -> Any:
     return arviz.from_datatree(tree)
 
 
+def _abridged(model: Model) -> bool:
+    """Whether the model summarises something other than its latents, as it must if they are very large."""
+    return type(model).summarised is not Model.summarised
+
+
 def _is_point(draws: Values) -> bool:
     return all((value == value[0]).all() for value in draws.values())
 
@@ -99,7 +108,7 @@ def _draw_count(source: Pool, rows: int) -> int:
     elements = sum(value[0].numel() for value in source.draws.values())
     count = min(MOST_DRAWS, len(source.weights), max(FEWEST_DRAWS, POSTERIOR_CELLS // elements))
     if rows * USUAL_DRAWS <= POINTWISE_CELLS:
-        count = min(count, max(USUAL_DRAWS, POINTWISE_CELLS // 4 // max(rows, 1)))
+        count = min(count, max(USUAL_DRAWS, INTEGRATED_CELLS // max(rows, 1)))
     return max(CHAINS, count - count % CHAINS)
 
 
@@ -138,8 +147,16 @@ class _Groups:
             self.notes["left_out"] = text(f"Too large: {', '.join(too_large)}. See Posterior.sample.")
         for name, value in draws.items():
             if name not in too_large:
-                rows = [ROW] * (name in self.model.learned.get("locals", ()) and ROW in self.coords)
+                local = name in self.model.learned.get("locals", ())
+                rows = [ROW] if local and value.shape[1] == len(self.coords.get(ROW, ())) else []
                 self._add("posterior", name, self.dims.get(name, rows), value, drawn=True)
+
+    def add_codes(self, encoded: Encoded, data: Dataset) -> None:
+        """Draws of the first rows' locals, for a fit that has no other latent."""
+        rows = data.on_cpu(np.arange(min(CODED_ROWS, len(data))))
+        self.coords["first_rows"] = rows.positions(slice(0, len(rows))) + 1
+        for name, value in encoded.local_draws(rows, rows.whole(), {}, USUAL_DRAWS).items():
+            self._add("posterior", name, ["first_rows"], value, drawn=True)
 
     def add_observations(self, data: Dataset) -> None:
         model, name = self.model, self.model.observed
@@ -157,9 +174,9 @@ class _Groups:
         count = min((len(value) for value in draws.values()), default=0)
         if data is None:
             raise UnavailableError("it needs the training data")
-        if _is_point(draws):
-            raise UnavailableError("the model's parameters are point estimates")
-        if self.model.bulky:
+        if _is_point(draws) or any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise UnavailableError("the fit has point estimates, which have seen every row")
+        if _abridged(self.model):
             raise UnavailableError("it needs draws of all the latents, and those are too large")
         if count * len(data) > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
             raise UnavailableError("there are too many rows or latents")

@@ -16,9 +16,10 @@ from bbvi.models.predictive import simulate
 
 COPIES = 60
 MOST_COLUMNS = 6
-FEWEST_ROWS, CHECKED_CELLS = 200, 2**14
+FEWEST_ROWS, USUAL_ROWS = 8, 200
+USUAL_CELLS, MOST_CELLS = 2**14, 2**17
 MOST_COUPLED_ROWS = 100_000
-BLOCK_WORK = 2**22  # draws × rows × latent elements at once
+BLOCK_WORK = 2**22  # intermediate values at once, roughly
 
 
 def checks(model: Model, approximation: Approximation, data: Dataset, sample: Dataset) -> list[Plot]:
@@ -33,13 +34,15 @@ def checks(model: Model, approximation: Approximation, data: Dataset, sample: Da
     if (joint := _independent(model, sample)) is not None:
         draws = {k: v for k, v in draws.items() if k in joint.sites and not joint.sites[k].local}
         width = sample.batch(slice(0, 1))[model.observed].numel()
-        batch = sample.batch(sample.random_rows(max(FEWEST_ROWS, CHECKED_CELLS // width), 0))
+        rows = max(FEWEST_ROWS, min(USUAL_ROWS, MOST_CELLS // width), USUAL_CELLS // width)
+        batch = sample.batch(sample.random_rows(rows, 0))
     elif len(data) <= MOST_COUPLED_ROWS:
         batch = data.on_cpu().whole()
     else:
         return []
     draws = {"<copy>": torch.arange(COPIES), **draws}  # counts the copies, should there be no global
-    block = max(1, BLOCK_WORK // (batch.size * sum(value[0].numel() for value in draws.values())))
+    elements = sum(value[0].numel() for value in draws.values())
+    block = max(1, BLOCK_WORK // (batch.size * elements + 16 * batch[model.observed].numel()))
     copies = []
     for start in range(0, COPIES, block):
         found = simulate(model, {k: v[start : start + block] for k, v in draws.items()}, batch, start)
