@@ -12,7 +12,7 @@ from torch.nn.functional import embedding, embedding_bag
 
 from bbvi.conjugate.factors import Dirichlet
 
-BUCKET_CELLS = 2**19  # documents × longest length × topics
+BUCKET_CELLS = 2**18  # documents × longest length × topics
 FLOOR = -35.0  # of a log weight below the largest; the product of two such weights is still a float32
 FITTING_ROUNDS, FINAL_ROUNDS = 8, 60
 

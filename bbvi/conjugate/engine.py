@@ -56,7 +56,6 @@ class Engine:
         self._shapes = [[part.shape for part in natural] for natural in naturals]
         self._sizes = [part.numel() for natural in naturals for part in natural]
         self.prior = flat(naturals)
-        self.prior_normalizer = log_normalizer(self.priors)
 
     def factors(self, natural: Tensor) -> list[Factor]:
         parts = iter(natural.split(self._sizes))
@@ -89,11 +88,13 @@ class Engine:
     @cached_property
     def shape(self) -> tuple[int, int]:
         """The number of components, and of the numbers that a row's features take up."""
-        coefficients = self.statement.coefficients(*self._prior_expected)
+        coefficients = self.statement.coefficients(*self._typical)
         if coefficients.dim() != 2:
             shape = tuple(coefficients.shape)
             raise InputError(f"A Conjugate's coefficients must be (components, features), not {shape}.")
-        return len(coefficients), self.statement.width or coefficients.shape[1]
+        return len(coefficients), coefficients.shape[
+            1
+        ] if self.statement.width is None else self.statement.width
 
     def chunk_rows(self) -> int:
         """So many rows' features and scores fit in the processor's cache, or keep a GPU busy."""
@@ -108,15 +109,15 @@ class Engine:
     def sweep(self, natural: Tensor, rows: Rows) -> Sweep:
         """Optimise the local factors. The bound is NaN, at no cost, if ``natural`` is no distribution."""
         factors = self.factors(natural)
-        normalizer = log_normalizer(factors)
+        normalizer = _log_normalizer(factors)
         if not normalizer.isfinite():
             return Sweep(natural, torch.nan, torch.nan, natural, natural, torch.nan)
         expected = self.expected(factors)
         rows_term, totals, target = self.update(expected, rows)
         means, best = flat(expected), self.factors(target)
         entropy = 0 if self.point else normalizer - natural @ means
-        prior_term = self.prior @ means - self.prior_normalizer + entropy
-        summit = target @ flat(self.expected(best)) if self.point else log_normalizer(best)
+        prior_term = self.prior @ means - self._prior_normalizer + entropy
+        summit = target @ flat(self.expected(best)) if self.point else _log_normalizer(best)
         gain = summit - target @ means - entropy
         return Sweep(natural, float(rows_term), float(prior_term), totals, target, float(gain))
 
@@ -135,7 +136,7 @@ class Engine:
 
     def assigned(self, weights: Tensor, features: Any) -> Tensor:
         """The best natural parameters when the rows' labels have these probabilities, (K, rows)."""
-        return self._target(*self._traced(self._prior_expected), features.totals(weights))
+        return self._target(*self._traced(self._typical), features.totals(weights))
 
     def _traced(self, expected: list[Any]) -> tuple[Tensor, list[Any]]:
         leaves = [group._make(part.detach().requires_grad_() for part in group) for group in expected]
@@ -151,16 +152,20 @@ class Engine:
         return target
 
     @cached_property
-    def _prior_expected(self) -> list[Any]:
-        return self.expected(self.priors)
+    def _prior_normalizer(self) -> Tensor:
+        return _log_normalizer(self.priors)
+
+    @cached_property
+    def _typical(self) -> list[Any]:
+        return [prior.statistics(*prior.mode()) for prior in self.priors]
 
     @cached_property
     def _coupled(self) -> bool:
         """Whether the statement multiplies one factor's statistics by another's."""
         if len(self.priors) == 1:
             return False
-        moved = [group._make(part + 0.7 for part in group) for group in self._prior_expected]
-        here, there = self._traced(self._prior_expected), self._traced(moved)
+        moved = [group._make(part + 0.7 for part in group) for group in self._typical]
+        here, there = self._traced(self._typical), self._traced(moved)
         probe = torch.arange(here[0].numel()).to(self.prior).cos().view_as(here[0])
         return not _gradient(*here, probe).allclose(_gradient(*there, probe))
 
@@ -192,5 +197,5 @@ def flat(groups: Iterable[Iterable[Tensor]]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def log_normalizer(factors: list[Factor]) -> Tensor:
+def _log_normalizer(factors: list[Factor]) -> Tensor:
     return torch.stack([factor.log_normalizer() for factor in factors]).sum()

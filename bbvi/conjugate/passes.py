@@ -23,6 +23,7 @@ READ_ROWS = 2**15
 SAMPLE_ROWS, SAMPLE_CELLS = 2000, 2**23
 GROWTH, LARGEST_STAGE = 6, 2**19
 STAGE_SWEEPS, STAGE_TOLERANCE = 50, 0.1
+WARMING_STEPS, WARMING_ROWS = 16, (512, 2048)
 
 
 class Pass:
@@ -64,9 +65,11 @@ def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     def scaled(natural: Tensor, factor: float) -> Tensor:
         return engine.prior.lerp(natural, factor)
 
+    if not isinstance(engine.statement.local, Labels):
+        return _warmed(engine, model, data, seed)
     size, (components, width) = min(len(data), sample_size(engine)), engine.shape
     starts = _first_starts(engine, model, sample(size), generator(seed))
-    if isinstance(engine.statement.local, Labels) and components > 1:
+    if components > 1:
         # More rows settle a close race, and support components that the first sample could not.
         grown = min(len(data), max(size, min(GROWTH * size, SAMPLE_CELLS // (components + width))))
         if grown > size or len(starts) > 1:
@@ -81,6 +84,19 @@ def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
         natural, size = ascent.run(engine, rows, STAGE_SWEEPS).target, grown
     natural = scaled(natural, len(data) / size)
     return distributed.total(natural * (distributed.rank() == 0))[0]  # machines may round differently
+
+
+def _warmed(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
+    """Stochastic EM. A sparse Dirichlet's E[log] ties each rare word to its first topic; a mode does not."""
+    size = min(max(len(data) // 4, WARMING_ROWS[0]), WARMING_ROWS[1], len(data))
+    natural = _first_starts(engine, model, data.batch(data.random_rows(size, seed)), generator(seed))[0]
+    natural, em = engine.prior.lerp(natural, len(data) / size), Engine(engine.statement, point=True)
+    natural = distributed.total(natural * (distributed.rank() == 0))[0]
+    for step in range(max(WARMING_STEPS, data.steps_per_epoch(size))):
+        batch, weight = data.minibatch(step, size, seed)
+        rows = Rows(em.chunks(batch, size), weight, sharded=True)
+        natural.lerp_(em.update(em.expected(em.factors(natural)), rows)[2], min(0.7, 3 / math.sqrt(step + 1)))
+    return natural
 
 
 def _first_starts(engine: Engine, model: Model, batch: Batch, random: torch.Generator) -> list[Tensor]:

@@ -52,9 +52,10 @@ class Factorised(Approximation):
     def mean(self, model: Model) -> Values:
         with scope(model.dtype), torch.device("cpu"):
             engine = self.engine()
-            modes = model.report({name: value[None] for name, value in engine.mode(self.natural).items()})
-        exact = {k: v[0] for k, v in modes.items() if self.point or k in engine.statement.mean_at_mode}
-        return exact if len(exact) == len(modes) else super().mean(model) | exact
+            if self.point or (central := engine.statement.central) is None:
+                return super().mean(model)
+            values = engine.named(central(*engine.factors(self.natural)))
+            return {k: v[0] for k, v in model.report({k: v[None] for k, v in values.items()}).items()}
 
     def memberships(self, data: Dataset) -> Iterator[Tensor]:
         """The rows' expected local latents, (K, rows) on the CPU, for consecutive runs of rows."""

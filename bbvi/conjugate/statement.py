@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -66,8 +66,9 @@ class Conjugate:
     features: Callable[[Batch], Any]
     local: Locals = field(default_factory=Labels)
     exchangeable: bool = True  # whether relabelling the components leaves the prior unchanged
-    black_box_if_small: bool = True  # whether inference=auto should prefer it where it is affordable
+    black_box: Literal["if_small", "on_request", "never"] = "if_small"  # when to use it instead
+    tolerance: float = 0.0  # nats a row: stop once the next update would gain less
     slack: float = 1e-6  # nats a row: sweeps that keep gaining less are not worth their time
-    mean_at_mode: tuple[str, ...] = ()  # reported values whose posterior mean needs no draws
+    central: Callable[..., Any] | None = None  # factors -> the values whose report is the exact mean
     width: int | None = None  # numbers held for each row of the features, if not one for each feature
     chunk_rows: int | None = None  # how many rows to take at once, if the width does not tell

@@ -39,15 +39,17 @@ class Coordinate(Inference):
         if settings.validation and self.held_out is None:
             raise InputError(f"validation={settings.validation} holds out none of the {len(data)} rows.")
         self.engine = Engine(statement, point=method == "em")
-        self.variational = Engine(statement) if self.engine.point else self.engine
         self.rows = Pass(self.engine, self.data).rows()
 
     def title(self) -> str:
         return f"inference={self.method}"
 
     def begin(self) -> None:
-        slack = max(TOLERANCE, self.engine.statement.slack * len(self.data))
-        self.ascent = Ascent(start(self.variational, self.model, self.data, self.settings.seed), slack)
+        statement, rows = self.engine.statement, len(self.data)
+        natural = start(Engine(statement), self.model, self.data, self.settings.seed)
+        self.ascent = Ascent(
+            natural, *(max(TOLERANCE, rows * x) for x in (statement.slack, statement.tolerance))
+        )
 
     def step(self, index: int, batch: Batch | None = None) -> Curves:
         if batch is not None:
@@ -184,27 +186,34 @@ class Stochastic(Coordinate):
         return max(self._best(), self.engine.sweep(self.natural, self.rows), key=lambda sweep: sweep.bound)
 
 
-BLACK_BOX_LATENTS, BLACK_BOX_WORK = 120, 300_000  # a full-rank fit this large takes about a second
+BLACK_BOX_LATENTS, BLACK_BOX_ROWS = 120, 2500  # a full-rank fit this large takes about a second
 
 
 def closed_forms(model: Model, data: Dataset, settings: Settings) -> Inference | None:
     """The closed-form inference that the settings ask for or ``auto`` prefers; None means black-box."""
-    method = settings.inference
-    others = settings.given().keys() - Stochastic.accepts - {"seed", "inference", "max_steps"}
-    if method == "blackbox" or (method == "auto" and others):
-        return None
-    statement = model.conjugate()
+    method, statement = settings.inference, model.conjugate()
     if statement is None:
-        if method == "auto":
+        if method in ("auto", "blackbox"):
             return None
         raise InputError(
             f"inference={method} needs a conditionally conjugate model, one whose conjugate() states its "
             "closed forms. This one has none; use inference=blackbox."
         )
+    if method == "blackbox":
+        if statement.black_box == "never":
+            raise InputError(f"model={model.name} has closed forms only; use inference=cavi, svi or em.")
+        return None
     if method == "auto":
-        latents = sum(part.numel() for prior in statement.priors.values() for part in prior.mode())
-        small = latents <= BLACK_BOX_LATENTS and latents * len(data) <= BLACK_BOX_WORK
-        if small and statement.black_box_if_small and not settings.validation:
+        if _suits_black_box(statement, len(data), settings):
             return None
         method = "svi" if settings.batch_size else "cavi"
     return (Stochastic if method == "svi" else Coordinate)(model, data, settings, statement, method)
+
+
+def _suits_black_box(statement: Conjugate, rows: int, settings: Settings) -> bool:
+    if settings.given().keys() - Stochastic.accepts - {"seed", "inference", "max_steps"}:
+        return statement.black_box != "never"
+    if statement.black_box != "if_small" or settings.validation:
+        return False
+    latents = sum(part.numel() for prior in statement.priors.values() for part in prior.mode())
+    return latents <= min(rows, BLACK_BOX_LATENTS) and rows <= BLACK_BOX_ROWS

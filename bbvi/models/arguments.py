@@ -1,4 +1,4 @@
-"""Checks of a built-in model's keywords; each returns the value as a plain Python one."""
+"""Checks of a built-in model's keywords, which come back as plain Python values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import psutil
+
 from bbvi.errors import InputError
+
+BYTES_A_PARAMETER = 200  # an update holds about 25 float64 copies
 
 
 def check_count(name: str, value: Any, most: int) -> int:
@@ -28,3 +32,13 @@ def check_choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise InputError(f"{name}={value!r} is not one of {', '.join(options)}.")
     return value
+
+
+def check_memory(parameters: int, remedy: str) -> None:
+    """Refuse closed forms with so many global parameters that this machine could not hold their updates."""
+    needed, memory = BYTES_A_PARAMETER * parameters, psutil.virtual_memory().total
+    if needed > memory:
+        raise InputError(
+            f"This model has {parameters:,} parameters and needs about {needed / 1e9:,.0f} GB, but there are "
+            f"{memory / 1e9:,.0f} GB; {remedy}."
+        )

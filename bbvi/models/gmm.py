@@ -22,10 +22,11 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
+from bbvi.figures import Figure
 from bbvi.likelihoods import resolve
 from bbvi.likelihoods.support import impossible
-from bbvi.models import numeric_columns
-from bbvi.models.arguments import check_choice, check_count, check_positive
+from bbvi.models import gmm_figures, numeric_columns
+from bbvi.models.arguments import check_choice, check_count, check_memory, check_positive
 from bbvi.models.gmm_components import DiagonalComponents, FullComponents
 from bbvi.models.gmm_distributions import Mixture
 from bbvi.models.gmm_likelihood import LikelihoodComponents
@@ -96,8 +97,8 @@ class GaussianMixture(Model):
             lambda w, normal: components.coefficients(self.weights.expected(w) + log_jacobian, normal),
             lambda batch: components.features(batch["x"]),
             exchangeable=self.weights.exchangeable,
-            black_box_if_small=self.weights.exchangeable,
-            mean_at_mode=("weights", "means"),
+            black_box="if_small" if self.weights.exchangeable else "on_request",
+            central=lambda w, normal: [w.mode(), components.central(normal)],
             width=components.width,
         )
 
@@ -138,7 +139,9 @@ class GaussianMixture(Model):
             learned["centre"], learned["scale"] = torch.zeros_like(x[0]), torch.ones_like(x[0])
         elif self.arguments["covariance"] == "spherical":
             learned["scale"] = learned["scale"].square().mean().sqrt().repeat(x.shape[1])
-        given = self.arguments["prior_variance"]
+        given, dim = self.arguments["prior_variance"], x.shape[1]
+        if not self.likelihood and COVARIANCES[self.arguments["covariance"]][0] is FullComponents:
+            check_memory(self.size * dim**2, "use covariance=diagonal, or fewer columns or components")
         variances = torch.full_like(x[0], given) if given else _cluster_variances(x / learned["scale"])
         return learned | {"variances": variances, "log_jacobian": -float(learned["scale"].log().sum())}
 
@@ -180,6 +183,9 @@ class GaussianMixture(Model):
         own = self._components().report(draws, self.learned["centre"], self.learned["scale"])
         return {"weights": self.weights(Given(draws)).exp(), **own}
 
+    def report_observed(self, values: Tensor, batch: Batch) -> tuple[Tensor, list[str]]:
+        return self.learned["centre"] + self.learned["scale"] * values, self.learned["columns"]
+
     def dims(self) -> dict[str, list[str]]:
         cells = ["cluster", "column"]
         dims = {
@@ -200,6 +206,9 @@ class GaussianMixture(Model):
         for probabilities in self._memberships(approximation, data):
             shares = {f"probability_{k + 1}": row for k, row in enumerate(probabilities.numpy())}
             yield {"cluster": probabilities.numpy().argmax(0) + 1, **shares}
+
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        return gmm_figures.figures(self, approximation, sample)
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         mean = approximation.mean(self)

@@ -9,7 +9,7 @@ from torch import Tensor, distributions
 
 from bbvi.conjugate.factors import LOG_2PI
 from bbvi.conjugate.features import Dense, Features, Products
-from bbvi.conjugate.joint_factors import NormalGamma, NormalWishart
+from bbvi.conjugate.joint_factors import NormalGamma, NormalWishart, cholesky
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch
 from bbvi.models.gmm_distributions import DiagonalNormal, PrecisionNormal, WishartFactor
@@ -44,6 +44,9 @@ class FullComponents:
     def features(self, x: Tensor) -> Features:
         return self.products.features(x)
 
+    def central(self, q: NormalWishart) -> tuple[Tensor, Tensor]:
+        return q.loc, cholesky((q.df - q.dim - 1)[:, None, None] * q.scale)
+
     def report(self, draws: Values, centre: Tensor, scale: Tensor) -> Values:
         root = draws["precision_factors"]
         inverse = torch.linalg.solve_triangular(root, scale.diag(), upper=False)
@@ -77,6 +80,9 @@ class DiagonalComponents:
 
     def features(self, x: Tensor) -> Features:
         return Dense(torch.cat([x.new_ones(1, len(x)), x.T, x.T**2]), x)
+
+    def central(self, q: NormalGamma) -> tuple[Tensor, Tensor]:
+        return q.loc, (q.precision.concentration - 1) / q.precision.rate
 
     def report(self, draws: Values, centre: Tensor, scale: Tensor) -> Values:
         return {"means": centre + scale * draws["means"], "variances": scale**2 / draws["precisions"]}

@@ -20,8 +20,9 @@ from bbvi.data.corpus import COUNTS, NAME, read_corpus
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.models import lda_counts
-from bbvi.models.arguments import check_count, check_positive
+from bbvi.figures import Figure
+from bbvi.models import lda_counts, lda_figures
+from bbvi.models.arguments import check_count, check_memory, check_positive
 from bbvi.torch_state import scope, seeded
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 MOST_TOPICS = 10_000
 TOP_WORDS = 20
-SLACK_A_WORD = 2e-3  # nats: a sweep that gains less changes the perplexity by under 0.2%
+TOLERANCE_A_WORD = 8e-5  # nats for each topic up to 100; later sweeps no longer improve predictions
 CHUNK_DOCUMENTS = 8192
 
 
@@ -94,16 +95,21 @@ class LDA(Model):
             lambda topics: topics.log,
             lambda batch: Documents(batch[COUNTS], self.size),
             Admixture(self.alpha),
-            black_box_if_small=False,
-            slack=SLACK_A_WORD * self.learned["length"],
-            mean_at_mode=("topics",),
+            black_box="never",
+            tolerance=TOLERANCE_A_WORD * min(self.size, 100) * self.learned["length"],
+            central=lambda topics: [topics.mode()],
             width=0,
             chunk_rows=CHUNK_DOCUMENTS,
         )
 
     def starts(self, data: Batch, generator: torch.Generator) -> Iterator[Values]:
-        noise = torch.randn(self._prior().concentration.shape, generator=generator, dtype=torch.float32)
-        yield {"topics": (0.1 * noise).double().softmax(1)}
+        """Each topic is the corpus's word frequencies, jittered, and leaning toward one document."""
+        counts = data[COUNTS]
+        picks = torch.randperm(max(data.size, self.size), generator=generator)[: self.size] % data.size
+        noise = torch.randn(self.size, counts.shape[1], generator=generator, dtype=torch.float32)
+        common = torch.as_tensor(np.asarray(counts.sum(0)) + 1) / self.size
+        topics = common * (1 + 0.1 * noise).abs_() + torch.as_tensor(counts[picks.tolist()].toarray())
+        yield {"topics": topics.double() / topics.sum(1, True)}
 
     def _prior(self) -> Dirichlet:
         return Dirichlet(torch.tensor(self.eta).expand(self.size, len(self.learned["vocabulary"])))
@@ -129,6 +135,7 @@ class LDA(Model):
             )
         if not counts.nnz or counts.shape[1] < 2:
             raise InputError("The documents must hold at least two different words between them.")
+        check_memory(self.size * counts.shape[1], "ask for fewer topics, or use a smaller vocabulary")
         self._training_counts = counts
         return {
             "vocabulary": words or [str(index) for index in range(counts.shape[1])],
@@ -142,9 +149,8 @@ class LDA(Model):
         if counts is None or not training:
             counts = self._recount(table)
         names = {NAME: table.columns[NAME]} if NAME in table.levels and self.learned["column"] != NAME else {}
-        notes = [
-            f"{counts.shape[0]:,} documents hold {int(counts.sum()):,} words from a vocabulary of {counts.shape[1]:,}."
-        ]
+        words, distinct = int(counts.data.sum(dtype=np.float64)), counts.shape[1]
+        notes = [f"{len(table):,} documents hold {words:,} words from a vocabulary of {distinct:,}."]
         if empty := np.count_nonzero(np.diff(counts.indptr) == 0):
             notes.append(f"{empty:,} of them have no word from it, and get equal shares of all topics.")
         levels = {name: table.levels[name] for name in names}
@@ -176,7 +182,7 @@ class LDA(Model):
 
     def summarised(self, approximation: Approximation) -> tuple[Values, Tensor]:
         """Each topic's top words alone: all of them would make a table of topics × words lines."""
-        concentration, count = self._concentration(approximation), 400
+        concentration, count = self._concentration(approximation), 1000
         top = concentration.topk(min(TOP_WORDS // 2, concentration.shape[1]))
         rest = (concentration.sum(1, True) - top.values.sum(1, True)).clamp(min=1e-300)
         marginal = Dirichlet(torch.cat([top.values, rest], 1))
@@ -221,6 +227,9 @@ class LDA(Model):
 
     def tables(self, approximation: Approximation) -> dict[str, pd.DataFrame]:
         return {"topics.csv": self.top_words(approximation)}
+
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        return lda_figures.figures(self, approximation, sample)
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         sizes = (self._concentration(approximation) - self.eta).sum(1)

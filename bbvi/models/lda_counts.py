@@ -43,7 +43,7 @@ def count_words(table: Table, column: str, **options: Any) -> tuple[sparse.csr_m
         counts = vectorizer.fit_transform(cells[code] for code in table.columns[column])
     except ValueError:
         raise InputError(
-            f"No word of the {len(table):,} documents is left once stop words and rare and common words are "
+            "No word of the documents is left once stop words and rare and common words are "
             "dropped; see the model's stop_words, min_documents and max_share."
         ) from None
     return sparse.csr_matrix(counts), vectorizer.get_feature_names_out().tolist()

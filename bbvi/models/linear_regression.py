@@ -20,7 +20,7 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.models import numeric_columns, predictive
-from bbvi.models.arguments import check_positive
+from bbvi.models.arguments import check_memory, check_positive
 
 NOISE_SHAPE, NOISE_RATE = 0.5, 5e-7  # one row's worth of belief, in noise far below the target's sd
 
@@ -56,6 +56,10 @@ class LinearRegression(Model):
             constant = form[0, 0] + (q.log_precision - LOG_2PI) / 2 - np.log(scale)
             return products.pack(constant[None], 2 * form[:1, 1:], form[None, 1:, 1:])
 
+        def central(q: MultivariateNormalGamma) -> list[tuple[Tensor, Tensor]]:
+            shape = q.precision.concentration
+            return [(q.loc, (2 * (shape.lgamma() - (shape - 0.5).lgamma())).exp() / q.precision.rate)]
+
         return Conjugate(
             {
                 ("weights", "precision"): MultivariateNormalGamma(
@@ -64,8 +68,8 @@ class LinearRegression(Model):
             },
             coefficients,
             lambda batch: products.features(torch.column_stack([batch["x"], (batch["y"] - centre) / scale])),
-            black_box_if_small=False,
-            mean_at_mode=("intercept", "coef"),
+            black_box="on_request",
+            central=central,
             width=products.cells,
         )
 
@@ -76,6 +80,7 @@ class LinearRegression(Model):
     def learn(self, table: Table) -> dict[str, Any]:
         target = numeric_columns.survey(table, [self.arguments["target"]])
         learned = numeric_columns.survey(table, self.arguments["features"], target["columns"])
+        check_memory(len(learned["columns"]) ** 2, "name fewer features")
         return learned | {"target_centre": float(target["centre"]), "target_scale": float(target["scale"])}
 
     def select(self, table: Table, *, training: bool) -> Table:
