@@ -1,11 +1,13 @@
 """`GaussianMixture` beside scikit-learn's BayesianGaussianMixture: one sweep, and the whole default fit.
 
 Clusters are unequal, correlated and touch their neighbours. Both tools are scored alike, by the log
-likelihood of new rows at their posterior means. Memory is measured in a fresh process, and time on the
-second fit there.
+likelihood of new rows at their posterior means. Memory, which includes the data, is measured in a fresh
+process, and a short time on the second fit there.
 """
 
+import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -30,12 +32,10 @@ def run(quick: bool) -> list[dict]:
     found = []
     for rows, dim in [(10**5, 2)] if quick else sizes:
         job = f"{rows:,} × {dim}, {COMPONENTS[dim]} components"
-        x = clusters(rows, dim)[HELD_OUT:]
+        new, x = np.split(clusters(rows, dim), [HELD_OUT])
         for tool, sweep, fit in (("bbvi", _our_sweep, _our_fit), ("scikit-learn", _their_sweep, _their_fit)):
             found.append({"job": f"sweep, {job}", "tool": tool, "seconds": sweep(x)})
-            found.append(
-                {"job": f"fit, {job}", "tool": tool, **in_fresh_process(_measure, fit, rows, dim).result}
-            )
+            found.append({"job": f"fit, {job}", "tool": tool, **_measured(fit, x, new)})
     return sorted(found, key=lambda row: row["job"][0] == "f")
 
 
@@ -50,24 +50,29 @@ def clusters(rows: int, dim: int, seed: int = 0) -> np.ndarray:
     return x
 
 
-def _measure(fit, rows: int, dim: int) -> dict:
-    new, x = np.split(clusters(rows, dim), [HELD_OUT])
-    (parameters, seconds), memory_mb = peak_memory(timed, fit, x)
-    if seconds < 5:
-        parameters, seconds = timed(fit, x)
-    parts = [np.log(w) + multivariate_normal(m, c).logpdf(new) for w, m, c in zip(*parameters(), strict=True)]
+def _measured(fit, x: np.ndarray, new: np.ndarray) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := Path(folder, "x.npy"), x)
+        (parameters, seconds), _, memory_mb = in_fresh_process(_fit_file, fit, path, imports=["bbvi.fitting"])
+    parts = [np.log(w) + multivariate_normal(m, c).logpdf(new) for w, m, c in zip(*parameters, strict=True)]
     return {"seconds": seconds, "memory_mb": memory_mb, "held-out": f"{logsumexp(parts, 0).mean():.4f}"}
+
+
+def _fit_file(fit, path: Path) -> tuple:
+    x = np.load(path)
+    first = timed(fit, x)
+    return first if first[1] > 5 else timed(fit, x)
 
 
 def _our_fit(x: np.ndarray):
     posterior = bbvi.fit(GaussianMixture(COMPONENTS[x.shape[1]]), x)
-    return lambda: [posterior.mean[name].numpy() for name in ("weights", "means", "covariances")]
+    return [posterior.mean[name].numpy() for name in ("weights", "means", "covariances")]
 
 
 def _their_fit(x: np.ndarray, **options):
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         peer = BayesianGaussianMixture(n_components=COMPONENTS[x.shape[1]], random_state=0, **options).fit(x)
-    return lambda: (peer.weights_, peer.means_, peer.covariances_)
+    return peer.weights_, peer.means_, peer.covariances_
 
 
 def _our_sweep(x: np.ndarray) -> float:

@@ -18,8 +18,10 @@ from bbvi import conjugate as cj
 from bbvi.conjugate.engine import Engine, Rows, flat
 from bbvi.core.latent import Given
 from bbvi.data.dataset import Dataset
+from bbvi.inference.choose import choose
 from bbvi.models import GaussianMixture, LinearRegression
 from bbvi.models.custom import Custom
+from bbvi.settings import Settings
 from bbvi.torch_state import scope, seeded
 from examples.poisson_mixture import PoissonMixture
 
@@ -170,19 +172,20 @@ def test_the_elbos_gradient_vanishes_at_the_fixed_point(name):
 
 
 def test_a_stochastic_step_of_size_one_on_all_rows_is_a_sweep():
-    options = {"max_epochs": 9, "early_stopping": False}
-    for inference, size in (("svi", {"batch_size": len(X)}), ("cavi", {})):
-        module = bbvi.ELBOModule(GaussianMixture(), X, inference=inference, **size, **options)
-        fit = bbvi.inference.choose.choose(module.model, Dataset(module.table, module.model), module.settings)
-        fit.begin()
-        with seeded(1):
-            fit.natural = fit.ascent.proposal = Problem("full").start
-        fit.ascent.best = None
-        fit.step(0)
-        options["max_epochs"] += 1
-        if inference == "svi":
-            stepped = fit.ascent.best.natural
-    assert_close(stepped, fit.ascent.best.target)
+    problem = Problem("full")
+    data = Dataset(problem.model.select(problem.model.read(X), training=True), problem.model)
+    svi = choose(problem.model, data, Settings(inference="svi", batch_size=len(X)))
+    svi.begin()
+    svi.natural, svi.ascent.best = problem.start, None
+    svi.step(0)
+    assert_close(svi.ascent.best.natural, problem.sweeps(1)[0].target)
+
+
+@pytest.mark.parametrize("name", [*MIXTURES, "regression"])
+def test_exact_means_agree_with_draws(name):
+    posterior = bbvi.fit(*MODELS[name](), inference="cavi")
+    for latent, draws in posterior.sample(20_000).items():
+        assert ((draws.mean(0) - posterior.mean[latent]).abs() < 4.5 * draws.std(0) / 20_000**0.5).all()
 
 
 def test_one_component_gives_the_exact_evidence_under_both_inferences():

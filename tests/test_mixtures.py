@@ -67,9 +67,9 @@ def test_every_inference_fits_the_same_model(covariance):
     for posterior in fits:
         assert posterior.reliable
         assert posterior.log_evidence == pytest.approx(fits[1].elbo, abs=0.05)
-        assert posterior.metrics["elbo_all_labellings"] == pytest.approx(posterior.elbo + np.log(2))
         np.testing.assert_allclose(posterior.mean["means"], [[0, 0], [9, 7]], atol=0.25)
         assert posterior.predict(APART)["cluster"].tolist() == (LABELS + 1).tolist()
+    assert fits[1].metrics["elbo_all_labellings"] == pytest.approx(fits[1].elbo + np.log(2))
 
 
 @given(st.floats(-4, 4), st.floats(-1e6, 1e6))

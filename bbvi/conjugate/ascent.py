@@ -67,4 +67,6 @@ class Ascent:
         def moved(fields: dict[str, Any]) -> dict[str, Any]:
             return {name: x.to(device) if torch.is_tensor(x) else x for name, x in fields.items()}
 
-        return cls(**moved(snapshot) | {"best": snapshot["best"] and Sweep(**moved(snapshot["best"]))})
+        ascent = cls(**moved(snapshot))
+        ascent.best = snapshot["best"] and Sweep(**moved(snapshot["best"]))
+        return ascent

@@ -47,9 +47,8 @@ class Coordinate(Inference):
     def begin(self) -> None:
         statement, rows = self.engine.statement, len(self.data)
         natural = start(Engine(statement), self.model, self.data, self.settings.seed)
-        self.ascent = Ascent(
-            natural, *(max(TOLERANCE, rows * x) for x in (statement.slack, statement.tolerance))
-        )
+        slack, tolerance = (max(TOLERANCE, rows * each) for each in (statement.slack, statement.tolerance))
+        self.ascent = Ascent(natural, slack, tolerance)
 
     def step(self, index: int, batch: Batch | None = None) -> Curves:
         if batch is not None:

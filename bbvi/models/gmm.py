@@ -24,7 +24,6 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.figures import Figure
 from bbvi.likelihoods import resolve
-from bbvi.likelihoods.support import impossible
 from bbvi.models import gmm_figures, numeric_columns
 from bbvi.models.arguments import check_choice, check_count, check_memory, check_positive
 from bbvi.models.gmm_components import DiagonalComponents, FullComponents
@@ -151,16 +150,9 @@ class GaussianMixture(Model):
             self.likelihood.adopt(learned["calibration"])
 
     def select(self, table: Table, *, training: bool) -> Table:
-        table, start = self._select(table, self.learned["columns"]), 0
-        for chunk in table.chunks() if self.likelihood else ():
-            batch = self.encode(chunk)
-            outside, support = impossible(self.likelihood.typical(batch["x"], batch), batch["x"])
-            for row, column in outside.nonzero()[:1].tolist():
-                raise InputError(
-                    f"Column {self.learned['columns'][column]!r} has {float(batch['x'][row, column]):g} in "
-                    f"row {start + row + 1}, but the likelihood {self.likelihood.name} needs {support}."
-                )
-            start += len(chunk)
+        table = self._select(table, self.learned["columns"])
+        if self.likelihood:
+            self._components().check(map(self.encode, table.chunks()), self.learned["columns"])
         return replace(table, notes=table.notes + numeric_columns.notes(self.learned)) if training else table
 
     def _select(self, table: Table, columns: list[str]) -> Table:
@@ -212,7 +204,7 @@ class GaussianMixture(Model):
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         mean = approximation.mean(self)
-        centres = mean.get("means", mean.get("locations"))
+        centres = mean["locations" if self.likelihood else "means"]
         lines, columns = [], self.learned["columns"]
         for k, weight in enumerate(mean["weights"].tolist()):
             if weight * (len(data) + self.size) > 1.5:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from torch.distributions import Distribution, Normal
 from bbvi.conjugate.kmeans import partitions
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch
+from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood
 from bbvi.likelihoods.adapters import Typical
+from bbvi.likelihoods.support import impossible
 
 LOCATION_SD = 2.5  # of the prior, in the likelihood's units about the whole data's predictor
 STARTS = 3
@@ -41,6 +43,18 @@ class LikelihoodComponents:
         for _, labels in zip(range(STARTS), partitions(points, self.shape[0], random), strict=False):
             parts = [self._fitted(data, (member > 0) | (member.sum() < 2)) for member in labels]
             yield labels.sum(1), {name: torch.stack([p[name] for p in parts]).to(x) for name in parts[0]}
+
+    def check(self, chunks: Iterable[Values], columns: list[str]) -> None:
+        """Refuse the first cell that the likelihood rules out."""
+        start = 0
+        for chunk in chunks:
+            outside, support = impossible(self.likelihood.typical(chunk["x"], chunk), chunk["x"])
+            for row, column in outside.nonzero()[:1].tolist():
+                raise InputError(
+                    f"Column {columns[column]!r} has {float(chunk['x'][row, column]):g} in row "
+                    f"{start + row + 1}, but the likelihood {self.likelihood.name} needs {support}."
+                )
+            start += len(outside)
 
     def report(self, draws: Values, centre: Tensor, scale: Tensor) -> Values:
         own = {name: value for name, value in draws.items() if name not in ("weights", "sticks", "cluster")}

@@ -53,4 +53,7 @@ class StickWeights:
         return {self.name: Beta(1 + sizes[:-1], self.concentration + later[:-1]).mode()[0]}
 
 
-WEIGHTS = {"dirichlet": DirichletWeights, "dirichlet_process": StickWeights}
+WEIGHTS: dict[str, type[DirichletWeights | StickWeights]] = {
+    "dirichlet": DirichletWeights,
+    "dirichlet_process": StickWeights,
+}

@@ -55,7 +55,9 @@ def given_counts(table: Table) -> tuple[sparse.csr_matrix, list[str] | None]:
     if len(table.columns) == 1 and first.ndim == 2:
         counts = sparse.csr_matrix(first, dtype=np.float32, copy=True)
     elif all(column.ndim == 1 for column in table.columns.values()):
-        words = [table.find(name) for name in (*table.faults, *table.columns)]
+        for name in table.faults.keys() & table.columns.keys():
+            raise InputError(table.faults[name])
+        words = list(table.columns)
         parts = (np.stack(list(chunk.columns.values()), 1, dtype=np.float32) for chunk in table.chunks())
         counts = sparse.vstack([sparse.csr_matrix(part) for part in parts], "csr")
     else:

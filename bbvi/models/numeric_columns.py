@@ -19,7 +19,7 @@ LARGEST = 1e150  # its square is still finite
 def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[str] = ()) -> dict[str, Any]:
     """The ``wanted`` columns, or else the numeric ones that vary, with those ``left_out`` and why."""
     flat = table.flat()
-    names = [flat.find(name) for name in ([wanted] if isinstance(wanted, str) else wanted or ())]
+    names = [_found(flat, name) for name in ([wanted] if isinstance(wanted, str) else wanted or ())]
     if len(set(names)) < len(names):
         raise InputError(f"The columns {names} name one twice.")
     reserved = {flat.find(name) for name in besides}
@@ -49,13 +49,13 @@ def numeric(table: Table, names: Sequence[str]) -> Table:
     """These columns alone. A matrix that holds just them stays whole, which is far quicker to read."""
     flat = table.flat()
     for name in names:
-        if flat.find(name) in flat.levels:
+        if _found(flat, name) in flat.levels:
             raise InputError(f"The column {name!r} must be numeric, but it holds text.")
     if len(table.columns) == 1 and list(flat.columns) == list(names):
         ((name, column),) = table.columns.items()
         if isinstance(column, np.ndarray) and column.ndim == 2:
             return replace(table, columns={name: column})
-    return flat.select(names)
+    return Table({name: flat.columns[_found(flat, name)] for name in names}, notes=table.notes)
 
 
 def matrix(table: Table, besides: Sequence[str] = ()) -> torch.Tensor:
@@ -84,8 +84,13 @@ def spaced_rows(table: Table) -> Table:
     raise InputError("No row can be used: each one has a missing cell.")
 
 
+def _found(table: Table, name: str) -> str:
+    """`Table.find` looks at every column, which adds up in a table with thousands."""
+    return name if name in table.columns and name not in table.faults else table.find(name)
+
+
 def unfit(table: Table, name: str, strict: bool) -> str | None:
-    column = table.columns[table.find(name)]
+    column = table.columns[_found(table, name)]
     if name in table.levels:
         return "text"
     if np.isnan(column[0]) and np.isnan(column).all():
