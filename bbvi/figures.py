@@ -105,7 +105,9 @@ def predictive_check(
         Mark("area", x, low.repeat(2), 0, "simulated, 90% range", high.repeat(2)),
         Mark("line", edges.repeat(2), np.r_[0, counts[0].repeat(2), 0], None, "observed"),
     ]
-    ticks = {float(code): level for code, level in enumerate(levels)} if len(levels) <= 8 else {}
+    ticks = {}
+    if len(edges) <= 9 and (np.diff(edges) == 1).all():  # a bin for each value or level
+        ticks = {at: levels[k] if levels else f"{at:g}" for k, at in enumerate((edges[:-1] + 0.5).tolist())}
     return Plot(name, name, unit, marks, x_ticks=ticks)
 
 

@@ -69,7 +69,7 @@ CASES = {
     "ppca": (PPCA(2), {MARKUP: Y, "b": Y**2, "c": Y[::-1]}, SHORT),
     "images": (VAE(3), {MARKUP: RANDOM.random((30, 5, 6, 3))}, SHORT),
     "discrete": (
-        DiscreteVAE(2, 3, likelihood="categorical"),
+        DiscreteVAE(5, 3, likelihood="categorical"),
         {MARKUP: ["a", "b"] * 9, "b": [*"cde"] * 6},
         SHORT,
     ),

@@ -31,7 +31,8 @@ FILE = "posterior.nc"
 CHAINS = 4  # ArviZ expects several; these are one set of shuffled draws, cut in four
 FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
 POSTERIOR_CELLS = 2**22
-POINTWISE_CELLS = 10**7
+POINTWISE_CELLS = 10**7  # draws × rows
+USUAL_WIDTH = 4  # rows of more observed cells count as several
 OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
 CODED_ROWS = 8
 ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
@@ -160,7 +161,7 @@ class _Groups:
 
     def add_observations(self, data: Dataset) -> None:
         model, name = self.model, self.model.observed
-        if name is None or len(data) * data.batch(slice(0, 1))[name].numel() > OBSERVED_CELLS:
+        if name is None or len(data) * self._width(data) > OBSERVED_CELLS:
             return
         parts = [model.report_observed(b[name], b) for b in data.on_cpu().chunks(CHUNK_ROWS, sharded=False)]
         values, columns = torch.cat([part for part, _ in parts]), parts[0][1]
@@ -178,7 +179,8 @@ class _Groups:
             raise UnavailableError("the fit has point estimates, which have seen every row")
         if _abridged(self.model):
             raise UnavailableError("it needs draws of all the latents, and those are too large")
-        if count * len(data) > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
+        rows = len(data) * max(1, self._width(data) / USUAL_WIDTH)
+        if count * rows > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
             raise UnavailableError("there are too many rows or latents")
         terms = log_likelihood(self.model, draws, data.on_cpu())
         self._add("log_likelihood", self.model.observed or "rows", [ROW], terms, drawn=True)
@@ -194,6 +196,9 @@ class _Groups:
                 given = self.coords.get(axis, np.arange(first, first + length))
                 coords[self._axis(axis)] = given if isinstance(given, np.ndarray) else labels(given)
         return xr.Dataset(variables, coords)
+
+    def _width(self, data: Dataset) -> int:
+        return data.batch(slice(0, 1))[self.model.observed].numel() if self.model.observed else 1
 
     def _axis(self, axis: str) -> str:
         if axis in SAMPLES:

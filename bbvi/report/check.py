@@ -16,8 +16,9 @@ from bbvi.models.predictive import simulate
 
 COPIES = 60
 MOST_COLUMNS = 6
-FEWEST_ROWS, USUAL_ROWS = 8, 200
+FEWEST_ROWS, USUAL_ROWS = 8, 100
 USUAL_CELLS, MOST_CELLS = 2**14, 2**17
+ROW_WORK = 2**20
 MOST_COUPLED_ROWS = 100_000
 BLOCK_WORK = 2**22  # intermediate values at once, roughly
 
@@ -34,7 +35,7 @@ def checks(model: Model, approximation: Approximation, data: Dataset, sample: Da
     if (joint := _independent(model, sample)) is not None:
         draws = {k: v for k, v in draws.items() if k in joint.sites and not joint.sites[k].local}
         width = sample.batch(slice(0, 1))[model.observed].numel()
-        rows = max(FEWEST_ROWS, min(USUAL_ROWS, MOST_CELLS // width), USUAL_CELLS // width)
+        rows = _affordable_rows(width, sum(value[0].numel() for value in draws.values()))
         batch = sample.batch(sample.random_rows(rows, 0))
     elif len(data) <= MOST_COUPLED_ROWS:
         batch = data.on_cpu().whole()
@@ -50,14 +51,19 @@ def checks(model: Model, approximation: Approximation, data: Dataset, sample: Da
             return []
         copies.append(found["sample"])
     observed, names = model.report_observed(batch[model.observed], batch)
-    replicas = model.report_observed(torch.cat(copies), batch)[0]
-    replicas = replicas.reshape(COPIES, batch.size, -1).double().numpy()
+    simulated = model.report_observed(torch.cat(copies), batch)[0].reshape(COPIES, batch.size, -1)
     cells = observed.reshape(batch.size, -1).double().numpy()
-    replicas = np.where(np.isnan(cells), np.nan, replicas)
+    replicas = np.where(np.isnan(cells), np.nan, simulated.double().numpy())
     if cells.shape[1] == 1 and not names:
         levels = model.levels.get(model.observed, ())
         return [predictive_check(model.observed, cells[:, 0], replicas[..., 0], levels)]
     return _by_column(names or [f"{model.observed}[{j + 1}]" for j in range(cells.shape[1])], cells, replicas)
+
+
+def _affordable_rows(width: int, elements: int) -> int:
+    """A row of several cells may cost a pass over every latent element, as with a covariance matrix."""
+    usual = min(USUAL_CELLS // width, ROW_WORK // max(1, elements) if width > 1 else USUAL_CELLS)
+    return max(FEWEST_ROWS, min(USUAL_ROWS, MOST_CELLS // width), usual)
 
 
 def _by_column(names: list[str], cells: np.ndarray, replicas: np.ndarray) -> list[Plot]:
