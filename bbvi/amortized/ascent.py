@@ -3,25 +3,50 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bbvi import distributed
 
 BETAS = (0.9, 0.99)
+FASTEST, REACH, OUTPUT_REACH = 0.024, 2.0, 8.0
 CLIP, MEMORY = 2.0, 0.05  # a gradient is cut to CLIP times the running mean of its norm
 
 
-class Ascent:
-    """Fused Adam, with a peak step size for each group; or the user's optimiser, with its own."""
+def peak_rates(model: nn.Module, encoder: nn.Module) -> dict[Tensor, float]:
+    """Each parameter's greatest step size.
 
-    def __init__(self, groups: Sequence[tuple[list[Tensor], float]], make: Callable[..., Any] | None) -> None:
-        self.parameters = [parameter for parameters, _ in groups for parameter in parameters]
+    Adam moves all weights about equally, which moves a unit by its number of inputs times as much, so a wide
+    layer takes smaller steps. The model's last layer solves a convex problem, and can take larger ones.
+    """
+
+    def layers(network: nn.Module) -> list[list[Tensor]]:
+        found = (
+            [p for p in layer.parameters(recurse=False) if p.requires_grad] for layer in network.modules()
+        )
+        return [parameters for parameters in found if parameters]
+
+    own, rates = layers(model), {}
+    for parameters in own + layers(encoder):
+        inputs = max(parameter[0].numel() if parameter.dim() > 1 else 1 for parameter in parameters)
+        reach = OUTPUT_REACH if own and parameters is own[-1] else REACH
+        rates |= dict.fromkeys(parameters, min(FASTEST, reach / inputs))
+    return rates
+
+
+class Ascent:
+    """Fused Adam, with a peak step size for each parameter; or the user's optimiser, with its own."""
+
+    def __init__(self, rates: dict[Tensor, float], make: Callable[..., Any] | None) -> None:
+        self.parameters = list(rates)
         self.fused = make is None and self.parameters[0].device.type in ("cpu", "cuda")
-        own = [{"params": parameters, "lr": rate} for parameters, rate in groups if parameters]
+        own = [
+            {"params": [p for p in rates if rates[p] == rate], "lr": rate}
+            for rate in sorted({*rates.values()})
+        ]
         self.optimizer = (
             make(self.parameters) if make else torch.optim.Adam(own, betas=BETAS, fused=self.fused)
         )

@@ -71,18 +71,18 @@ class Encoded(Pool):
         return {name: value[index] for name, value in self.draws.items() if not self.guide.sites[name].local}
 
     def infer(self, data: Dataset, draws: int | None = None, *, summing: bool = True) -> Iterator[Inferred]:
-        """Consecutive runs of the rows. They share their noise, so a row's result is the same in any file."""
-        draws, guide = draws or self.default_draws, self.guide
+        """Consecutive runs of the rows. A row's result is the same in any file."""
+        draws, guide, data = draws or self.default_draws, self.guide, data.on_cpu()
         groups = math.gcd(draws, GLOBAL_DRAWS) if self.known(0) else 1
         with scope(guide.model.dtype):
             terms = self._terms(data, self.summable if summing else [])
         cells = (len(guide.encoder.centre) + 64) * draws * terms.combinations
         for batch in data.chunks(math.ceil(CHUNK_CELLS / cells), sharded=False):
             with scope(guide.model.dtype), quick_products(), torch.no_grad():
-                batch, random = on_cpu(batch), generator(0)
+                random, keys = generator(0), _keys(batch, data)
                 factors = self.factors(batch, data)
                 parts = [
-                    terms(batch, factors, draws // groups, random, known=self.known(group), alike=True)
+                    terms(batch, factors, draws // groups, random, known=self.known(group), keys=keys)
                     for group in range(groups)
                 ]
             yield Inferred(batch, factors, parts)
@@ -125,7 +125,7 @@ class Encoded(Pool):
         """One draw of each row's locals for each of ``count`` draws of the globals."""
         guide, random = self.guide, generator(0)
         with torch.no_grad():
-            factors = {k: v.to(data.device) for k, v in self.factors(on_cpu(batch), data).items()}
+            factors = self.factors(batch, data)
             drawn = [site for site in guide.encoder.sites if site.name not in self.summable]
             inputs = {site.name: draw(site, factors[site.name], count, random) for site in drawn}
             values = Joint(guide.model, data, recentre=False)(
@@ -139,13 +139,14 @@ class Encoded(Pool):
     def _polished(self, batch: Batch, factors: Values, data: Dataset) -> Values:
         """Adam works element by element, so each row climbs its own ELBO."""
         terms, random, known = self._terms(data, []), generator(1), self.known(0)
+        keys = _keys(batch, data)
         with torch.inference_mode(False), torch.enable_grad():
             free = {name: value.clone().requires_grad_() for name, value in factors.items()}
             optimizer = torch.optim.Adam(free.values(), betas=(0.8, 0.9), maximize=True)
             for step in range(POLISH_STEPS):
                 optimizer.zero_grad()
                 optimizer.param_groups[0]["lr"] = POLISH_RATE * (1 - step / POLISH_STEPS)
-                ratios = terms(batch, free, POLISH_DRAWS, random, known=known, analytic=True, alike=True)
+                ratios = terms(batch, free, POLISH_DRAWS, random, known=known, analytic=True, keys=keys)
                 weighted_elbo(ratios, {})[1].sum().backward(inputs=list(free.values()))
                 optimizer.step()
         return {
@@ -180,7 +181,12 @@ class Encoded(Pool):
             return cls(snapshot["draws"], snapshot["count"], guide, snapshot["summable"])
 
 
-def on_cpu(batch: Batch) -> Batch:
-    return Batch(
-        {k: v.cpu() if torch.is_tensor(v) else v for k, v in batch.items()}, batch.levels, batch.rows
-    )
+def _keys(batch: Batch, data: Dataset) -> Tensor:
+    """A hash of each row's cells."""
+    cells = [
+        value.reshape(batch.size, -1).float()
+        for k, value in batch.items()
+        if k not in {*data.constants, "seen"}
+    ]
+    bits = torch.cat(cells, 1).contiguous().view(torch.int32)
+    return (bits * torch.arange(1, bits.shape[1] + 1)).sum(1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import psutil
 import torch
 
-from bbvi.amortized.guide import Guide
+from bbvi.amortized.guide import Autoencoder, Guide
 from bbvi.amortized.ratios import RowTerms
 from bbvi.core.joint import Joint
 from bbvi.data.dataset import Dataset
@@ -15,7 +15,7 @@ from bbvi.settings import Settings
 
 HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.1, 5, 1000
 IWAE_DRAWS, SCORE_DRAWS = 8, 4
-BATCH_SIZE, BAYESIAN_BATCH_SIZE = 128, 512
+BATCH_SIZE, MANY_ROWS = 128, 2**15
 
 
 def check(joint: Joint, settings: Settings) -> None:
@@ -46,12 +46,18 @@ def row_terms(joint: Joint, settings: Settings) -> RowTerms:
     sites = [site for site in joint.sites.values() if site.local]
     summed = [] if settings.estimator == "score" or _reweighted(settings) else joint.summable()
     smooth = joint.trace.differentiable and settings.estimator != "score"
+    smooth = smooth and not (settings.estimator == "auto" and may_jump(joint))
     scored = [site.name for site in sites if site not in summed and (site.categories or not smooth)]
     if scored and settings.estimator == "reparam":
         raise InputError(f"estimator=reparam cannot differentiate latent {scored[0]!r}; use estimator=auto.")
     return RowTerms(
         joint.model, joint.sites, [site.name for site in summed], scored, joint.data.constants.keys()
     )
+
+
+def may_jump(joint: Joint) -> bool:
+    """Whether the model compares or rounds its latents. In a decoder, that is taken as meant."""
+    return joint.trace.watch.may_jump and not isinstance(joint.model, Autoencoder)
 
 
 def draws(terms: RowTerms, settings: Settings) -> int:
@@ -73,11 +79,12 @@ def split(guide: Guide, data: Dataset, settings: Settings) -> tuple[Dataset, Dat
     return data.split(share, settings.seed)
 
 
-def batch_size(joint: Joint, settings: Settings) -> int:
+def batch_size(joint: Joint, rows: int, settings: Settings) -> int:
     """Small networks cost less than a step's overhead, so a model with none of its own takes more rows."""
     if joint.trace.has_factor and not settings.batch_size:
-        return len(joint.data)
-    return settings.batch_size or (BATCH_SIZE if _count(joint.model) else BAYESIAN_BATCH_SIZE)
+        return rows
+    times = 4 if not _count(joint.model) else 2 if rows >= MANY_ROWS else 1
+    return min(settings.batch_size or times * BATCH_SIZE, rows)
 
 
 def reduced_precision(settings: Settings, device: torch.device, reducible: bool) -> bool:

@@ -73,11 +73,11 @@ class RowTerms:
         inputs: Values | None = None,
         known: Values | None = None,
         analytic: bool = False,
-        alike: bool = False,
+        keys: Tensor | None = None,
     ) -> Ratios:
         """At one draw of the globals: their unconstrained ``inputs``, or their ``known`` values."""
         shape, paths, scored = (self.combinations, draws, batch.size), [], []
-        drawn = {s.name: draw(s, factors[s.name], draws, random, alike=alike) for s in self.drawn}
+        drawn = {s.name: draw(s, factors[s.name], draws, random, keys) for s in self.drawn}
         for site in self.drawn:
             if site.categories or site.name in self.scored:
                 drawn[site.name] = drawn[site.name].detach()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-WARM_UP = 60  # steps
+WARM_UP = 30  # steps
 OPEN_RATE = 0.5  # of the peak, while no end is in sight
 LONG_RUN = 2000  # steps; a longer run peaks lower
 PATIENCE, PATIENT_SHARE = 4, 0.25  # checks, and share of the steps so far, that may pass without a gain

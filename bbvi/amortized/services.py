@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bbvi.amortized.encoded import Encoded, Inferred, on_cpu
+from bbvi.amortized.encoded import Encoded, Inferred
 from bbvi.approximation import Approximation
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
@@ -36,7 +36,7 @@ class EncoderMethods:
         encoded, rows = self._encoded("encode"), self.new_rows(data, **reading)
         with scope(self.model.dtype), torch.no_grad(), quick_products():
             if encoded.guide.autoencoder:
-                batches = map(on_cpu, rows.chunks(ENCODED_ROWS, sharded=False))
+                batches = rows.chunks(ENCODED_ROWS, sharded=False)
                 parts = [encoded.codes(encoded.factors(batch, rows)) for batch in batches]
             else:
                 parts = [encoded.local_means(inferred) for inferred in encoded.infer(rows, summing=False)]

@@ -19,6 +19,7 @@ from bbvi.networks.layers import downward, own_network, perceptron, tried
 from bbvi.networks.products import Dense
 
 WIDEST_SPREAD = 6.0  # a cell's scale is at least its range over this, so a rare value is no huge input
+KEYS = 2039  # a prime
 
 
 class Design(NamedTuple):
@@ -87,14 +88,21 @@ class Encoder(nn.Module):
         return torch.cat([rows, inputs.isnan()], 1) if self.design.gaps else rows
 
 
-def draw(site: Site, factors: Tensor, count: int, random: torch.Generator, *, alike: bool = False) -> Tensor:
-    """(count, rows, *shape) inputs. If ``alike`` the rows share their noise, so none depends on its place."""
-    shape = (count, 1 if alike else len(factors), *site.shape)
+def draw(
+    site: Site, factors: Tensor, count: int, random: torch.Generator, keys: Tensor | None = None
+) -> Tensor:
+    """(count, rows, *shape) inputs. With ``keys``, a row's noise follows from its key and not from its place."""
+    source = torch.rand if site.categories else torch.randn
+    if keys is None:
+        noise = source((count, len(factors), *site.shape), generator=random)
+    else:
+        noise = source((KEYS + count, *site.shape), generator=random)[
+            keys % KEYS + torch.arange(count)[:, None]
+        ]
     if site.categories:
-        edges = factors.detach().softmax(-1).cumsum(-1)[..., :-1]
-        return (torch.rand((*shape, 1), generator=random) >= edges).sum(-1)
+        return (noise[..., None] >= factors.detach().softmax(-1).cumsum(-1)[..., :-1]).sum(-1)
     loc, log_scale = factors.unbind(-1)
-    return torch.addcmul(loc, log_scale.exp(), torch.randn(shape, generator=random))
+    return torch.addcmul(loc, log_scale.exp(), noise)
 
 
 def log_density(site: Site, factors: Tensor, inputs: Tensor) -> Tensor:

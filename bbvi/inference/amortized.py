@@ -11,7 +11,7 @@ from torch import nn
 
 from bbvi import distributed, objectives
 from bbvi.amortized import plan
-from bbvi.amortized.ascent import Ascent
+from bbvi.amortized.ascent import Ascent, peak_rates
 from bbvi.amortized.bound import Bound
 from bbvi.amortized.guide import Autoencoder, Guide
 from bbvi.amortized.outcome import BROKEN, outcome
@@ -28,7 +28,7 @@ from bbvi.networks.products import Dense, quick_products
 from bbvi.settings import Settings
 from bbvi.torch_state import generator, seeded
 
-PEAK_RATE, GLOBAL_RATE = 8e-3, 0.04
+GLOBAL_RATE = 0.04
 CHECK_STEPS = 50, 500  # the bound is checked once an epoch, within these limits
 WATCHED_ROWS, PICTURE_ROWS, PROBE_ROWS = 1000, 16, 64
 TOLERANCE = 0.002  # nats a row
@@ -62,8 +62,9 @@ class Amortized(Inference):
         size = sum(site.size for site in joint.sites.values() if not site.local)
         self.shared = Globals(size, dense=size <= MOST_DENSE and not checked)
         self.networks = nn.ModuleDict({"model": model, "encoder": guide.encoder, "globals": self.shared})
-        trained = [p for p in nn.ModuleList([model, guide.encoder]).parameters() if p.requires_grad]
-        rates = [(trained, PEAK_RATE), (list(self.shared.parameters()) if size else [], GLOBAL_RATE)]
+        rates = peak_rates(model, guide.encoder) | dict.fromkeys(
+            self.shared.parameters() if size else (), GLOBAL_RATE
+        )
         self.ascent = Ascent(rates, settings.optimizer)
         reducible = any(isinstance(layer, Dense) and layer.reducible for layer in self.networks.modules())
         self.reduced = plan.reduced_precision(settings, data.device, reducible)
@@ -118,6 +119,10 @@ class Amortized(Inference):
             result.advice.append(
                 "The run ended while the ELBO might still rise. Raise or remove max_steps or max_epochs."
             )
+        if self.bound.layout.size and plan.may_jump(self.joint):
+            result.advice.append(
+                "If the density jumps as a global latent moves, this fit misses it; use family=auto."
+            )
         if skipped := int(self.ascent.skipped):
             result.advice.append(
                 f"{skipped:,} of {self.steps:,} steps were skipped: their gradient was not finite."
@@ -164,7 +169,7 @@ class Amortized(Inference):
         self.watched = (
             data.subset(data.random_rows(WATCHED_ROWS, settings.seed)) if held_out is None else held_out
         )
-        self.batch_size = min(plan.batch_size(self.joint, settings), len(data))
+        self.batch_size = plan.batch_size(self.joint, len(data), settings)
         epoch = data.steps_per_epoch(self.batch_size)
         self.check_steps = max(
             min(max(epoch, CHECK_STEPS[0]), CHECK_STEPS[1]), len(self.watched) // self.batch_size

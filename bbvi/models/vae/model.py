@@ -20,11 +20,12 @@ from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.families.encoder import Design
+from bbvi.figures import Figure
 from bbvi.likelihoods import Likelihood, resolve
 from bbvi.likelihoods.support import impossible
 from bbvi.models import numeric_columns
 from bbvi.models.arguments import check_choice, check_count
-from bbvi.models.vae import cells, results
+from bbvi.models.vae import cells, figures, results
 from bbvi.networks.layers import own_network, perceptron, tried, upward
 from bbvi.networks.products import Dense
 from bbvi.torch_state import scope
@@ -119,7 +120,7 @@ class VAE(Model):
         return (missing & (shares == 0)).any(1) | (missing.sum(1) > 2 * shares.sum() + 2)
 
     def pictures(self, batch: Batch, values: Values) -> Values:
-        return results.pictures(self, batch, values)
+        return figures.pictures(self, batch, values)
 
     # From a table to batches
 
@@ -262,6 +263,10 @@ class VAE(Model):
 
     # From draws to results
 
+    def report_observed(self, values: Tensor, batch: Batch) -> tuple[Tensor, list[str]]:
+        values = values.where(batch["seen"], torch.nan) if "seen" in batch else values
+        return values, cells.names(self.learned)
+
     def dims(self) -> dict[str, list[str]]:
         return results.dims(self)
 
@@ -270,6 +275,9 @@ class VAE(Model):
 
     def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
         return results.rows(self, approximation, data)
+
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        return figures.figures(self, approximation, sample)
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         return results.describe(self)

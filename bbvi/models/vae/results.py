@@ -1,4 +1,4 @@
-"""What a fitted autoencoder makes of rows: codes, reconstructions, filled gaps, samples and pictures."""
+"""What a fitted autoencoder makes of rows: codes, reconstructions, filled gaps and samples."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 MOST_WRITTEN = 200  # cells a row, for rows.csv to hold them
 SAMPLES, GENERATED_AT_ONCE = 100, 64
-PICTURE_SIDE, PICTURE_CELLS = 32, 256
 FRAME_ROWS = 8192
 LACKING = NotImplementedError, AttributeError
 
@@ -35,7 +34,7 @@ def reconstructed(model: VAE, inferred: Inferred) -> Tensor:
     if model.likelihood.classes:
         return inferred.expected([part.output.probs for part in inferred.parts]).argmax(-1).to(model.dtype)
     with seeded(0):
-        return inferred.expected([_centre(model, part.output) for part in inferred.parts])
+        return inferred.expected([centre(model, part.output) for part in inferred.parts])
 
 
 def imputed(model: VAE, inferred: Inferred) -> Tensor:
@@ -54,7 +53,7 @@ def generated(model: VAE, approximation: Encoded, count: int, seed: int, mean: b
             known = approximation.known(int(torch.randint(len(approximation.weights), ())))
             output = model(Given(known, rows), Batch({}, {}, slice(0, rows)))
             try:
-                chunks.append((_centre(model, output) if mean else output.sample()).to(model.dtype))
+                chunks.append((centre(model, output) if mean else output.sample()).to(model.dtype))
             except LACKING:
                 raise InputError(f"The likelihood {model.likelihood.name} has no `sample`.") from None
     return torch.cat(chunks)
@@ -62,11 +61,11 @@ def generated(model: VAE, approximation: Encoded, count: int, seed: int, mean: b
 
 def rows(model: VAE, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
     """The code and log likelihood; for a table also each cell's reconstruction, and its gaps filled."""
-    encoded, names, pending = _encoded(approximation), cells.names(model.learned), list[dict[str, Tensor]]()
+    fitted, names, pending = encoded(approximation), cells.names(model.learned), list[dict[str, Tensor]]()
     written = len(model.learned["shape"]) == 1 and len(names) <= MOST_WRITTEN
     gaps = cells.survey(data.table, model.learned)["gaps"].nonzero()[:, 0].tolist() if written else []
-    for inferred in encoded.infer(data):
-        found = {"z": encoded.codes(inferred.factors)["z"], "log_likelihood": inferred.log_likelihood}
+    for inferred in fitted.infer(data):
+        found = {"z": fitted.codes(inferred.factors)["z"], "log_likelihood": inferred.log_likelihood}
         with suppress(InputError):
             if written:
                 found["reconstructed"] = guess = reconstructed(model, inferred)
@@ -90,7 +89,7 @@ def rows(model: VAE, approximation: Approximation, data: Dataset) -> Iterator[di
 
 def tables(model: VAE, approximation: Approximation) -> dict[str, pd.DataFrame]:
     try:
-        samples = generated(model, _encoded(approximation), SAMPLES, 0, mean=False).numpy()
+        samples = generated(model, encoded(approximation), SAMPLES, 0, mean=False).numpy()
     except InputError:
         return {}
     names = cells.names(model.learned)
@@ -119,36 +118,7 @@ def dims(model: VAE) -> dict[str, list[str]]:
     return {name: ["column"] for name in by_column} if len(model.learned["shape"]) == 1 else {}
 
 
-def pictures(model: VAE, batch: Batch, values: Values) -> Values:
-    """Rows above their reconstructions, and samples from the prior, as (3, height, width) images."""
-    known = {name: value for name, value in values.items() if name != "z"}
-    try:
-        again, fresh = (_centre(model, model(Given(given, batch.size), batch)) for given in (values, known))
-    except InputError:
-        return {}
-    return {"reconstructions": picture(model, [batch["x"], again]), "samples": picture(model, [fresh])}
-
-
-def picture(model: VAE, strips: list[Tensor]) -> Tensor:
-    """Each (rows, cells) strip as a line of images, or as a heat map of a table; values run from 0 to 1."""
-    shape, stacked = model.learned["shape"], torch.stack(strips).cpu().double()
-    least, greatest = model.learned["least"], model.learned["greatest"]
-    if image := cells.image(shape):
-        shades = ((stacked - least.min()) / (greatest.max() - least.min())).unflatten(2, shape)
-        shades = (
-            shades.movedim(-1, 2)
-            if cells.channels_last(shape)
-            else shades.reshape(*stacked.shape[:2], *image)
-        )
-        zoom = max(1, PICTURE_SIDE // max(image[1:]))
-    else:
-        shades, zoom = ((stacked - least) / (greatest - least))[:, None, None, :, :PICTURE_CELLS], 4
-    shades = shades.nan_to_num(0.0).clamp(0, 1).repeat_interleave(zoom, 3).repeat_interleave(zoom, 4)
-    framed = torch.nn.functional.pad(shades[:, :, : 3 if shades.shape[2] > 2 else 1], (1, 1, 1, 1), value=0.5)
-    return framed.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2).expand(3, -1, -1).float()
-
-
-def _centre(model: VAE, output: Any) -> Tensor:
+def centre(model: VAE, output: Any) -> Tensor:
     """The mean of each cell; failing that, a draw."""
     if model.likelihood.classes:
         return output.probs.argmax(-1).to(model.dtype)
@@ -163,6 +133,6 @@ def _labelled(model: VAE, name: str, column: np.ndarray) -> np.ndarray:
     return np.array(model.levels[name])[column.astype(int)] if name in model.levels else column
 
 
-def _encoded(approximation: Approximation) -> Encoded:
+def encoded(approximation: Approximation) -> Encoded:
     assert isinstance(approximation, Encoded)
     return approximation

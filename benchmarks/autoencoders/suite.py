@@ -1,0 +1,92 @@
+"""The jobs of the suite."""
+
+import gzip
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pytorch_lightning as pl
+
+import bbvi
+from bbvi.data.dataset import Dataset
+from bbvi.inference.amortized import Amortized
+from bbvi.models import VAE
+from bbvi.settings import Settings
+from bbvi.torch_state import scope
+from benchmarks.autoencoders.recipe import HIDDEN, LATENTS, PIXELS, Recipe
+from benchmarks.autoencoders.with_torch import bare, under_pyro
+from benchmarks.measure import installed, timed
+
+DEBIAN = "/usr/share/datasets/fashion-mnist"
+PEER_EPOCHS, MOST_EPOCHS = 10, 4
+QUICK_ROWS = 5000
+
+
+def run(quick: bool) -> list[dict]:
+    x, test = (
+        images("train")[: QUICK_ROWS if quick else None],
+        images("t10k")[: QUICK_ROWS if quick else None],
+    )
+    peers = {"torch": bare} | ({"Pyro": under_pyro} if installed("pyro") else {})
+    if installed("numpyro"):
+        from benchmarks.autoencoders.with_numpyro import under_numpyro
+
+        peers["NumPyro"] = under_numpyro
+    job = "time to the target"
+    theirs = [_row(job, tool, PEER_EPOCHS, *fit(Recipe(PEER_EPOCHS), x, test)) for tool, fit in peers.items()]
+    _ours(x[:256], test[:1], 1)  # the first fit's imports
+    for epochs in range(1, MOST_EPOCHS + 1):
+        ours = _row(job, "bbvi", epochs, *_ours(x, test, epochs))
+        if ours["test ELBO"] > theirs[0]["test ELBO"]:
+            break
+    else:
+        ours["job"] = "target not reached"
+    plain = _row(job, "bbvi, float32", epochs, *_ours(x, test, epochs, precision="float32"))
+    job, recipe = "bbvi's schedule", Recipe(MOST_EPOCHS, tuned=True)
+    scheduled = [_row(job, "bbvi", MOST_EPOCHS, *_ours(x, test, MOST_EPOCHS))]
+    scheduled += [
+        _row(job, f"{tool}, tuned", MOST_EPOCHS, *fit(recipe, x, test)) for tool, fit in peers.items()
+    ]
+    return [ours, plain, *theirs, *scheduled, *_overhead(x, 50 if quick else 300)]
+
+
+def images(part: str) -> np.ndarray:
+    packed = (Path(os.environ.get("FASHION_MNIST", DEBIAN)) / f"{part}-images-idx3-ubyte.gz").read_bytes()
+    return np.uint8(np.frombuffer(gzip.decompress(packed), np.uint8, offset=16).reshape(-1, PIXELS) > 127)
+
+
+def _ours(x: np.ndarray, test: np.ndarray, epochs: int, **settings) -> tuple[float, float]:
+    posterior, seconds = timed(bbvi.fit, VAE(LATENTS, HIDDEN), x, max_epochs=epochs, **settings)
+    return seconds, posterior.score(test, draws=1).mean().item()  # with one draw, the score is the ELBO
+
+
+def _row(job: str, tool: str, epochs: int, seconds: float, elbo: float) -> dict:
+    figures = {"seconds": seconds, "epochs": epochs, "an epoch": seconds / epochs, "test ELBO": elbo}
+    return {"job": job, "tool": tool, **figures}
+
+
+class _Clock(pl.Callback):
+    """With a callback, Lightning goes through its whole loop for every step."""
+
+    def on_train_start(self, *_) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_end(self, *_) -> None:
+        self.seconds = time.perf_counter() - self.start
+
+
+def _overhead(x: np.ndarray, steps: int) -> list[dict]:
+    times: dict[str, list[float]] = {"bbvi, through Lightning": [], "the same steps in a loop": []}
+    for _ in range(3):
+        trainer = {"callbacks": [clock := _Clock()]}
+        fitted = bbvi.fit(VAE(LATENTS, HIDDEN), x, max_steps=steps, trainer=trainer)
+        with scope(fitted.model.dtype):
+            inference = Amortized(
+                fitted.model, Dataset(fitted.data.table, fitted.model), Settings(max_steps=steps)
+            )
+            inference.begin()
+            looped = timed(list, map(inference.step, range(steps)))[1]
+        for found, seconds in zip(times.values(), (clock.seconds, looped), strict=True):
+            found.append(seconds / steps)
+    return [{"job": "one step", "tool": tool, "seconds": min(found)} for tool, found in times.items()]
