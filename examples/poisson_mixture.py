@@ -1,6 +1,6 @@
 """A conjugate model of one's own: counts from a mixture of Poisson distributions.
 
-python examples/poisson_mixture.py
+python -m examples.poisson_mixture
 """
 
 import torch
