@@ -17,6 +17,8 @@ from bbvi.errors import InputError
 from bbvi.families.family import Draws, Family, Noise
 from bbvi.settings import Settings
 
+WALL_SHARE = 0.001  # of draws that are impossible, above which q is taken to press against a wall
+WALL_PENALTY = 2.0  # nats for each such draw
 JUMP_Z = 6.0  # smooth densities stay under 4
 
 
@@ -47,12 +49,25 @@ def log_ratios(
 ) -> Estimate:
     draws = family.draw(noise)
     evaluation = target(draws.points, draws.labels, request, minibatch)
-    return Estimate(draws, evaluation, evaluation.prior + evaluation.likelihood - draws.log_q.detach())
+    return Estimate(draws, evaluation, evaluation.log_ratios(draws.log_q))
 
 
 def leave_one_out(values: Tensor) -> Tensor:
     """Each draw's value less the mean of the other draws': a baseline that adds no bias."""
     return (values - values.mean(0)) * (len(values) / (len(values) - 1))
+
+
+def _soften_walls(estimate: Estimate) -> None:
+    """Count q as cut off where the density is zero, and give it a reason to keep most draws inside."""
+    inside = estimate.log_ratios.isfinite()
+    if inside.all() or (share := inside.double().mean()) < 0.5:
+        return
+    ratios = estimate.log_ratios
+    estimate.log_ratios = ratios.where(inside, ratios[inside].mean() - WALL_PENALTY) + share.log()
+    estimate.point_gradient = estimate.point_gradient.where(inside[:, None], 0.0)
+    estimate.evaluation.rows = None
+    estimate.evaluation.prior = estimate.evaluation.prior.where(inside, 0.0)
+    estimate.evaluation.likelihood = estimate.log_ratios + estimate.draws.log_q - estimate.evaluation.prior
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,8 @@ class Estimator:
         estimate.logit_gradients = {}
         if self.noisy:
             with torch.no_grad():
+                if self.scored:
+                    _soften_walls(estimate)
                 self._add_scores(estimate, family, noise)
         return estimate
 
@@ -120,8 +137,8 @@ class Estimator:
         """The latents along which the two estimators disagree, as they do across a discontinuity."""
         layout, estimate = self.target.layout, self(family, noise)
         usable = estimate.log_ratios.isfinite() & estimate.point_gradient.isfinite().all(1)
-        if usable.sum() < 2:
-            return set()
+        if usable.double().mean() < 1 - WALL_SHARE:
+            return {site.name for site in layout.globals + layout.locals}
         score, points = family.continuous.score(noise.normal)[usable], estimate.draws.points[usable]
         gap = (
             estimate.point_gradient[usable]

@@ -6,6 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from bbvi.core.centring import Pull
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
+from bbvi.core.mutation import mutable
 from bbvi.core.observations import observe
 from bbvi.core.run import VARYING, Run
 from bbvi.core.sites import Site, Trace, trace
@@ -130,14 +132,15 @@ class Joint:
         absent = [site for site in self.sites.values() if site.local and site.name not in inputs]
         combinations = _combinations(absent, batch.size)
 
-        def one(inputs: Values, nudges: Values, known: Values, _: Tensor) -> Terms:
+        def one(inputs: Values, nudges: Values, known: Values, zero: Tensor) -> Terms:
             def at(labels: Values) -> Terms:
                 return self._terms({**inputs, **labels}, batch, nudges, known, record is not None)
 
-            return self._map(at, combinations) if absent else at({})
+            with mutable(zero) if self.trace.watch.mutates else nullcontext():
+                return self._map(at, combinations) if absent else at({})
 
         count = next((len(value) for value in (*inputs.values(), *known.values())), 1)
-        terms = self._adaptively(lambda: self._map(one, inputs, nudges, known, torch.empty(count)), count)
+        terms = self._adaptively(lambda: self._map(one, inputs, nudges, known, torch.zeros(count)), count)
         return self._sum_out(terms, record) if absent else terms
 
     def run(self, inputs: Values, batch: Batch, nudges: Values, known: Values) -> tuple[Run, Any]:

@@ -16,12 +16,14 @@ WIDEST_BLOCK = 16
 
 
 class Layout:
-    """The order is: ordinary globals, then each set of group effects, then the locals row by row."""
+    """The order is: ordinary globals, each set of group effects from small to large, then the locals row by row."""
 
     def __init__(self, sites: Iterable[Site], rows: int) -> None:
         continuous = [site for site in sites if not site.categories]
         self.locals = [site for site in continuous if site.local]
-        self.effects = [site for site in continuous if not site.local and _are_effects(site)]
+        self.effects = sorted(
+            (s for s in continuous if not s.local and _are_effects(s)), key=lambda s: s.size
+        )
         self.globals = [s for s in continuous if not s.local and not _are_effects(s)] + self.effects
         self.rows, self.width = rows, sum(site.size for site in self.locals)
         self.shared = sum(site.size for site in self.globals)

@@ -23,7 +23,7 @@ FEWEST_DRAWS = 16  # in a chunk, where the rows can be split instead
 # Nominal costs, for budgets that do not depend on the clock.
 SECONDS_AN_ELEMENT = {"cpu": 2.5e-9, "other": 5e-11}
 SECONDS_AN_OPERATION = 2e-5
-OPERATIONS_A_SITE = 15
+OPERATIONS_A_SITE, ELEMENTS_A_LATENT = 15, 24
 
 
 @dataclass
@@ -36,6 +36,10 @@ class Evaluation:
     rows: Tensor | None = None  # each row's term
     values: Values = field(default_factory=dict)
     unconstrained: Values = field(default_factory=dict)
+
+    def log_ratios(self, log_q: Tensor) -> Tensor:
+        """log p(x, z) − log q(z)."""
+        return self.prior + self.likelihood - log_q.detach()
 
 
 @dataclass
@@ -63,14 +67,15 @@ class Target:
         self._kind = "cpu" if data.device.type == "cpu" else "other"
         self._combinations = math.prod(site.categories**site.size for site in summed)
         row_elements = (
-            joint.trace.watch.elements * self._combinations / joint.probe.size + 8 * self.layout.width
+            joint.trace.watch.elements * self._combinations / joint.probe.size
+            + ELEMENTS_A_LATENT * self.layout.width
         )
-        self.elements = int(row_elements * len(data)) + 8 * self.layout.shared + 1  # for one draw
+        self.elements = (
+            int(row_elements * len(data)) + ELEMENTS_A_LATENT * self.layout.shared + 1
+        )  # for one draw
         # Chunks stay long enough for the rows' work to outweigh the globals', which each one repeats.
-        rows = int(
-            max(CHUNK_ELEMENTS[self._kind] / FEWEST_DRAWS, 32 * self.layout.shared) / (row_elements + 1)
-        )
-        rows = min(batch_size or max(rows, 64), len(data))
+        rows = int(CHUNK_ELEMENTS[self._kind] / FEWEST_DRAWS / (row_elements + 1))
+        rows = min(batch_size or max(rows, 64 * self.layout.shared, 64), len(data))
         self.batch_size = rows if rows < len(data) and not joint.coupled else len(data)
         self.sharded = 1 < distributed.processes() <= len(data) and not joint.coupled
         chunk_elements = self.elements * self.batch_size // len(data) + 1

@@ -18,12 +18,14 @@ STEPPED = frozenset(
 
 
 class Watch(TorchFunctionMode):
-    """Counts the operations on latents and the elements they produce, and notes those that may jump."""
+    """Counts the operations on latents and the elements they produce, and notes those that may jump
+    or that write a latent into an existing tensor.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.operations = self.elements = 0
-        self.may_jump = False
+        self.may_jump = self.mutates = False
         self._on = True
 
     @contextmanager
@@ -37,13 +39,15 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        constant = bool(args) and isinstance(args[0], Tensor) and not args[0].requires_grad
         result = func(*args, **(kwargs or {}))
         if not self._on:
             return result
         if any(isinstance(argument, Tensor) and argument.requires_grad for argument in args):
             name = getattr(func, "__name__", "").strip("_")
-            cut = name in ("to", "type") and isinstance(result, Tensor) and not result.requires_grad
+            cut = name in ("to", "type") and isinstance(result, Tensor) and not result.is_floating_point()
             self.may_jump |= cut or name in STEPPED
+            self.mutates |= name == "setitem" or (constant and args[0].requires_grad)
         if isinstance(result, Tensor) and result.is_floating_point():
             self.operations += 1
             self.elements += result.numel() * (result.requires_grad and not result._is_view())

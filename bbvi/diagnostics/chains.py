@@ -8,122 +8,133 @@ spread between them measures both the Monte Carlo error and whether each has for
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from bbvi.core.latent import Values
 from bbvi.core.target import Request, Target
-from bbvi.estimators import log_ratios
+from bbvi.diagnostics.importance import Importance
 from bbvi.families.family import Family, Noise
 
-ACCEPTANCE = 0.85
-MOST_LEAPS = 32
+QUARTER_TURN = 1.6  # the length of trajectory that makes a standard normal forget its start
 DIVERGENCE = 50.0  # nats of energy error
+MOST_RELABELLINGS = 12  # in an iteration
 
 
 class State(NamedTuple):
     noise: Tensor
-    log_ratios: Tensor
+    labels: Values
+    log_ratios: Tensor  # log p(x, z) − log q of the continuous latents
     force: Tensor
     values: Values
 
 
-@dataclass
-class Mixing:
-    """The worst over the latents' elements, in units of the error (see `weighting_error`)."""
-
-    standard_error: float
-    memory: float  # the share of the variance that lies between chains; 1 if they never moved
-    drift: float  # from the first half of the kept draws to the second, beyond what noise explains
-
-
 class Chains:
-    def __init__(self, target: Target, family: Family, starts: Tensor, random: torch.Generator) -> None:
-        self.target, self.family, self.random = target, family, random
-        self.state = self._at(starts, record=True)
-        self.step, self.length = min(0.7, 1.2 * starts.shape[1] ** -0.25), 1.6
-        self.history: list[tuple[Tensor, Values]] = []
-        self.diverged: list[float] = []
-        self.evaluations = 1
+    """Where the density is not ``smooth``, no step is short enough to be always accepted, so they stay long."""
 
-    def advance(self) -> None:
+    def __init__(
+        self,
+        target: Target,
+        family: Family,
+        start: Importance,
+        count: int,
+        random: torch.Generator,
+        smooth: bool,
+    ) -> None:
+        self.target, self.family, self.random, self.smooth = (
+            target,
+            Family(family.continuous, {}),
+            random,
+            smooth,
+        )
+        self.acceptance, self.most_leaps = (0.85, 48) if smooth else (0.4, 3)
+        self.step, self.length = (
+            min(0.7, start.log_ratios.std().item() ** -0.5 if smooth else 1),
+            QUARTER_TURN,
+        )
+        self.history: list[tuple[Tensor, Values, float]] = []
+        self.evaluations = 0
+        labels = {name: value[:count] for name, value in start.labels.items()}
+        self.state = self._at(start.noise[:count], labels, record=True)
+
+    def run_until(self, iterations: int) -> tuple[Tensor, Values, float]:
+        """Log ratios and values as (iterations, chains, ...) after a warm-up, and the share that diverged."""
+        while len(self.history) < iterations:
+            for _ in range(min(MOST_RELABELLINGS, 4 * sum(v[0].numel() for v in self.state.labels.values()))):
+                self._relabel()
+            diverged = self._fly() if self.target.layout.size else 0.0
+            self.history.append((self.state.log_ratios, self.state.values, diverged))
+        ratios, values, shares = zip(*self.history[iterations // 4 :], strict=True)
+        stacked = {name: torch.stack([each[name] for each in values]) for name in values[0]}
+        return torch.stack(ratios), stacked, sum(shares) / len(shares)
+
+    def _fly(self) -> float:
         """One trajectory for each chain, then one adaptation of the step that they share."""
-        start = state = self.state
-        leaps = min(MOST_LEAPS, math.ceil(self.length / self.step))
+        state = self.state
+        leaps = min(self.most_leaps, math.ceil(self.length / self.step))
         # Steps vary from chain to chain, and a few are short enough to enter a funnel's neck.
-        jitter = torch.rand(len(start.noise), 1, generator=self.random)
-        step = self.step * 1.4 * jitter.sqrt()
+        step = self.step * 1.4 * torch.rand(len(state.noise), 1, generator=self.random).sqrt()
         cos, sin = step.cos(), step.sin()
-        velocity = torch.randn(start.noise.shape, generator=self.random)
-        before = _energy(start, velocity)
+        velocity = torch.randn(state.noise.shape, generator=self.random)
+        before = _energy(state, velocity)
         for leap in range(leaps):
             velocity = velocity + step / 2 * state.force
             noise, velocity = cos * state.noise + sin * velocity, cos * velocity - sin * state.noise
-            state = self._at(noise, record=leap == leaps - 1)
+            state = self._at(noise, state.labels, record=leap == leaps - 1)
             velocity = velocity + step / 2 * state.force
-        error = (_energy(state, velocity) - before).nan_to_num(math.inf, math.inf, math.inf)
-        chance = (-error).exp().clamp(max=1.0)
+        error = _energy(state, velocity) - before
+        accepted = self._offer(state, error)
+        # An impossible point is a wall, not a divergence.
+        diverged = (error.nan_to_num(0.0, 0.0) > DIVERGENCE).double().mean().item() * self.smooth
+        gain = 2 / math.sqrt(1 + len(self.history))
+        self.step = min(
+            1.0, self.step * math.exp(gain * (accepted - self.acceptance - min(0.3, 20 * diverged)))
+        )
+        self.length += 0.3 * (QUARTER_TURN * max(1.0, _widest(self.state.noise)) - self.length)
+        return diverged
+
+    def _relabel(self) -> None:
+        """Offer each chain a new label for one element: a neighbouring one, or any other."""
+        state, random, count = self.state, self.random, len(self.state.noise)
+        sizes = [value[0].numel() for value in state.labels.values()]
+        chosen = torch.randint(sum(sizes), (count, 1), generator=random) == torch.arange(sum(sizes))
+        near = torch.rand(count, 1, generator=random) < 0.5
+        nudge = 2 * torch.randint(2, (count, 1), generator=random) - 1
+        labels = {}
+        for (name, value), mask in zip(state.labels.items(), chosen.split(sizes, 1), strict=True):
+            categories = self.target.joint.sites[name].categories
+            shift = nudge.where(near, torch.randint(1, max(2, categories), (count, 1), generator=random))
+            labels[name] = (value + (mask * shift).view_as(value)) % categories
+        offered = self._at(state.noise, labels, record=True)
+        self._offer(offered, state.log_ratios - offered.log_ratios)
+
+    def _offer(self, offered: State, error: Tensor) -> float:
+        """The Metropolis test. Returns the mean chance of acceptance."""
+        chance = (-error.nan_to_num(math.inf, math.inf, math.inf)).exp().clamp(max=1.0)
         accept = torch.rand(len(chance), generator=self.random) < chance
+        self.state = tree_map(
+            lambda new, old: new.where(accept.view(-1, *[1] * (old.dim() - 1)), old),
+            offered._replace(values=self.state.values | offered.values),
+            self.state,
+        )
+        return chance.mean().item()
 
-        def pick(new: Tensor, old: Tensor) -> Tensor:
-            return torch.where(accept.view(-1, *[1] * (old.dim() - 1)), new, old)
-
-        values = {name: pick(state.values.get(name, old), old) for name, old in start.values.items()}
-        self.state = State(*map(pick, state[:3], start[:3]), values)  # type: ignore[call-arg, arg-type]
-        self.history.append((self.state.log_ratios, values))
-        self.diverged.append((error > DIVERGENCE).double().mean().item())
-        self.evaluations += leaps
-        gain = 2 / math.sqrt(len(self.history))
-        self.step = min(1.0, self.step * math.exp(gain * (chance.mean().item() - ACCEPTANCE)))
-        self.length += 0.3 * (1.6 * max(1.0, _widest(self.state.noise)) - self.length)
-
-    def kept(self) -> tuple[Tensor, Values]:
-        """Log ratios and values after the first quarter, with axes (iterations, chains, ...)."""
-        ratios, values = zip(*self.history[len(self.history) // 4 :], strict=True)
-        return torch.stack(ratios), {name: torch.stack([each[name] for each in values]) for name in values[0]}
-
-    def _at(self, noise: Tensor, record: bool) -> State:
-        noise = noise.detach().clamp(-1e3, 1e3).requires_grad_()
-        pathwise = self.target.joint.trace.differentiable
+    def _at(self, noise: Tensor, labels: Values, record: bool) -> State:
+        self.evaluations += 1
+        noise = noise.detach().requires_grad_()
+        pathwise = self.target.joint.trace.differentiable and self.target.layout.size > 0
         request = Request(gradient=pathwise, record=self.random if record else None, isolate=True)
         force = torch.zeros_like(noise)
         with torch.enable_grad():
-            estimate = log_ratios(self.target, self.family, Noise(noise, {}), request)
-            if (gradient := estimate.evaluation.gradient) is not None:
-                total = (estimate.draws.points * gradient).sum() - estimate.draws.log_q.sum()
-                force = torch.autograd.grad(total, noise)[0].nan_to_num(0.0, 0.0, 0.0)
-        return State(noise.detach(), estimate.log_ratios, force, estimate.evaluation.values)
-
-
-def mixing(draws: Tensor) -> Mixing:
-    """From draws with axes (iterations, chains, elements)."""
-    chains = draws.shape[1]
-    draws = draws - draws.mean((0, 1))
-    sd = draws.square().mean((0, 1)).sqrt()
-    draws = (draws / sd)[..., sd > 0]
-    if not draws.numel():
-        return Mixing(math.inf, 1.0, 0.0)
-    moments = torch.cat([draws, draws.square() / 2], -1)  # half the variance moves as the log sd does
-    between = moments.mean(0).var(0)
-    first, second = moments.tensor_split(2)
-    change = second.mean(0) - first.mean(0)
-    drift = change.mean(0).abs() - 3 * change.std(0) / math.sqrt(chains)
-    memory = between / moments.var((0, 1)).clamp(min=1e-12)
-    return Mixing(math.sqrt(between.max().item() / chains), memory.max().item(), drift.max().item())
-
-
-def bridge(from_q: Tensor, from_posterior: Tensor) -> float:
-    """log p(x) from the log ratios of draws from both (Meng and Wong 1996)."""
-    odds = math.log(len(from_posterior) / len(from_q))
-    estimate = (from_q.median() + from_posterior.median()) / 2
-    for _ in range(30):
-        up = torch.nn.functional.logsigmoid(from_q - estimate + odds).logsumexp(0)
-        down = torch.nn.functional.logsigmoid(estimate - from_posterior - odds).logsumexp(0)
-        estimate = estimate + (up - down) / 2
-    return estimate.item()
+            draws = self.family.draw(Noise(noise, {}))
+            found = self.target(draws.points, labels, request)
+            if found.gradient is not None:
+                total = (draws.points * found.gradient).sum() - draws.log_q.sum()
+                force = torch.autograd.grad(total, noise)[0].nan_to_num(0.0, 0.0, 0.0).clamp(-1e6, 1e6)
+        return State(noise.detach(), labels, found.log_ratios(draws.log_q), force, found.values)
 
 
 def _energy(state: State, velocity: Tensor) -> Tensor:

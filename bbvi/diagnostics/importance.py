@@ -24,6 +24,7 @@ class Importance:
 
     values: Values
     noise: Tensor
+    labels: Values
     log_ratios: Tensor
     weights: Tensor
     failed: float  # the share of draws dropped
@@ -57,6 +58,7 @@ def weigh(target: Target, family: Family, count: int, random: torch.Generator) -
     return Importance(
         {name: value[rows] for name, value in estimate.evaluation.values.items()},
         noise.normal[rows],
+        {name: value[rows] for name, value in estimate.draws.labels.items()},
         ratios,
         weights,
         1 - kept,
@@ -65,27 +67,3 @@ def weigh(target: Target, family: Family, count: int, random: torch.Generator) -
         khat,
         objectives.iwae(ratios).item(),
     )
-
-
-def columns(values: Values, target: Target, leading: int = 1) -> Tensor:
-    """The continuous latents' elements side by side, after the ``leading`` axes."""
-    parts = [value for name, value in values.items() if not target.joint.sites[name].categories]
-    parts = parts or list(values.values())
-    return torch.cat([part.reshape(*part.shape[:leading], -1).double() for part in parts], leading)
-
-
-def weighting_error(draws: Tensor, weights: Tensor) -> tuple[float, float]:
-    """How far weighting moves the worst mean or sd, and the worst standard error of what it gives.
-
-    Both are in units of the error: posterior sds for a mean, and the log for an sd.
-    """
-    draws = draws[:, draws.amax(0) > draws.amin(0)]
-    if not draws.numel():
-        return 0.0, 0.0
-    draws = draws - weights @ draws
-    draws = draws / (weights @ draws.square()).sqrt().clamp(min=1e-300)
-    moved = torch.maximum(draws.mean(0).abs(), draws.std(0).log().abs())
-    # Matched noise leaves no error under equal weights, so only their unevenness counts.
-    uneven = (weights - 1 / len(weights)).square()
-    variance = torch.maximum(uneven @ draws.square(), uneven @ (draws.square() - 1).square() / 4)
-    return moved.max().item(), variance.max().sqrt().item()

@@ -18,7 +18,7 @@ def smoothed_weights(log_ratios: Tensor) -> tuple[Tensor, float]:
     excess, khat = tail[1:] - tail[0], 0.0
     if excess[-1] > FLAT:
         khat, scale = _pareto_fit(excess.clamp(min=1e-100))
-        levels = (torch.arange(length, dtype=weights.dtype) + 0.5) / length
+        levels = (torch.arange(length).to(weights) + 0.5) / length
         quantiles = scale * torch.expm1(-khat * torch.log1p(-levels)) / khat
         weights[where[1:]] = (tail[0] + quantiles).clamp(max=1.0)
     return weights / weights.sum(), khat
@@ -28,7 +28,7 @@ def _pareto_fit(excess: Tensor) -> tuple[float, float]:
     """Shape and scale from sorted excesses, by Zhang and Stephens (2009), shrunk a little toward k = 0.5."""
     count = len(excess)
     grid = 30 + math.isqrt(count)
-    spacing = 1 - (grid / (torch.arange(grid, dtype=excess.dtype) + 0.5)).sqrt()
+    spacing = 1 - (grid / (torch.arange(grid).to(excess) + 0.5)).sqrt()
     rates = 1 / excess[-1] + spacing / (3 * excess[int(count / 4 + 0.5) - 1])
     shapes = torch.log1p(-rates[:, None] * excess).mean(1)
     profile = count * ((-rates / shapes).log() - shapes - 1)

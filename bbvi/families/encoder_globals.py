@@ -32,11 +32,16 @@ class Globals(nn.Module):
         nn.init.constant_(self.log_scale, math.log(width))
 
     def forward(self, count: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
-        """Points, and log q at each."""
-        noise = torch.randn(count, len(self.loc), generator=random)
-        log_det = self.log_scale + (self.frame if self.lower is None else self.frame.diagonal()).log()
-        log_q = -(0.5 * (noise.square() + math.log(2 * math.pi)) + log_det).sum(1)
-        if self.lower is None:
-            return self.origin + self.frame * (self.loc + self.log_scale.exp() * noise), log_q
-        mixed = noise + noise @ self.lower.tril(-1).T / len(self.loc)
-        return self.origin + (self.loc + self.log_scale.exp() * mixed) @ self.frame.T, log_q
+        """Points in antithetic pairs, and log q at each, whose gradient is the path derivative."""
+        noise = torch.randn((count + 1) // 2, len(self.loc), generator=random)
+        noise, scale = torch.cat([noise, -noise])[:count], self.log_scale.exp()
+        mixing = None if self.lower is None else torch.eye(len(scale)) + self.lower.tril(-1) / len(scale)
+        whitened = self.loc + scale * (noise if mixing is None else noise @ mixing.T)
+        noise = (whitened - self.loc.detach()) / scale.detach()
+        if mixing is None:
+            points, diagonal = self.frame * whitened, self.frame
+        else:
+            noise = torch.linalg.solve_triangular(mixing.detach().T, noise, upper=True, left=False)
+            points, diagonal = whitened @ self.frame.T, self.frame.diagonal()
+        log_det = self.log_scale.detach() + diagonal.log()
+        return self.origin + points, -(0.5 * (noise.square() + math.log(2 * math.pi)) + log_det).sum(1)

@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from bbvi.core.latent import Values
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.families.refinement import Refinement
+from bbvi.torch_state import CPU
+
+SOBOL_PAIRS, SOBOL_SIZE = 256, 16
 
 
 class Noise(NamedTuple):
@@ -39,7 +43,7 @@ class Family:
 
     def noise(self, count: int, random: torch.Generator, *, margin: float = 1.0) -> Noise:
         """Antithetic noise; its moments are made exact if there are ``margin`` times the pairs that takes."""
-        half = torch.randn(math.ceil(count / 2), len(self.frame.loc), generator=random)
+        half = _normal(math.ceil(count / 2), len(self.frame.loc), random)
         if len(half) > margin * max(self.frame.structure.least_pairs, 3):
             half = _matched(half, self.frame.structure)
         normal = torch.cat([half, -half])
@@ -56,6 +60,16 @@ class Family:
             label_log_q[name] = logs[None].take_along_dim(labels[name][..., None], -1)[..., 0]
             log_q = log_q + label_log_q[name].reshape(len(points), -1).sum(1)
         return Draws(points, labels, log_q, label_log_q)
+
+
+def _normal(count: int, size: int, random: torch.Generator) -> Tensor:
+    """Scrambled Sobol points where they are worth setting up: they fill few dimensions far more evenly."""
+    if count < SOBOL_PAIRS or not 0 < size <= SOBOL_SIZE:
+        return torch.randn(count, size, generator=random)
+    with CPU:
+        seed = int(torch.randint(2**31, (), generator=random, device=random.device))
+        points = SobolEngine(size, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    return torch.special.ndtri(points + 2.0**-31).to(random.device, torch.get_default_dtype())
 
 
 def _matched(noise: Tensor, structure: Structure) -> Tensor:

@@ -24,7 +24,7 @@ from bbvi.families.low_rank import LowRank
 from bbvi.families.refinement import Adjusted, Refinement
 from bbvi.inference import plan
 from bbvi.inference.base import Curves, Inference, Result
-from bbvi.inference.outcome import held_out_rows, outcome
+from bbvi.inference.outcome import check_proper, held_out_rows, outcome
 from bbvi.inference.plan import Stage
 from bbvi.inference.recentring import recentre
 from bbvi.inference.starts import first_family
@@ -67,6 +67,12 @@ class BlackBox(Inference):
         self.retreat: dict[str, Any] | None = None  # q before a re-centring that has yet to prove itself
         self.diagnosis: Diagnosis | None = None
 
+    @property
+    def smooth(self) -> bool:
+        """Whether the gradient can be trusted to show all that the density does."""
+        trace = self.joint.trace
+        return trace.differentiable and not (self.estimator.scored and trace.watch.may_jump)
+
     def title(self) -> str:
         return "black-box inference"
 
@@ -103,22 +109,23 @@ class BlackBox(Inference):
     def conclude(self) -> Result:
         converged = not self.stages and self.progress["converged"]
         try:
-            diagnosis = self.diagnosis or self._diagnose(run_chains=not self.stages)
+            if self.diagnosis is None and not self.stages and self.settings.family == "auto":  # just resumed
+                self.diagnosis = self._examiner().diagnose(correct=True)
+            diagnosis = self.diagnosis or self._examiner().diagnose(correct=False)
         except FloatingPointError:
             raise self._failure() from None
         return outcome(self.estimator, diagnosis, self.settings, self.choice, converged, self.held_out)
 
     def _plan(self) -> None:
         estimator, settings, shape = self.estimator, self.settings, self.family.frame.structure
-        if settings.optimizer:
-            self.stages = [plan.stochastic_stage(estimator, settings.draws)]
-        else:
-            self.stages = plan.gaussian_stages(estimator, shape, settings.draws)
+        self.stages = plan.gaussian_stages(estimator, shape, settings.draws, bool(settings.optimizer))
         if settings.estimator == "auto" and self.joint.trace.watch.may_jump and not estimator.scored:
             self.stages.append(Stage("jumps"))
-        if self.choice in plan.REFINED and not settings.optimizer:
+        if self.choice in plan.REFINED:
             draws = settings.draws or plan.many_draws(estimator, shape)
-            self.stages.append(replace(plan.free_stage(estimator, draws, family=self.choice), visit=1))
+            stochastic = self.choice == "flow" or bool(settings.optimizer)
+            last = plan.free_stage(estimator, draws, stochastic=stochastic)
+            self.stages.append(replace(last, family=self.choice))
         if settings.family == "auto" and settings.early_stopping is not False:
             self.stages.append(Stage("diagnose"))
 
@@ -132,10 +139,7 @@ class BlackBox(Inference):
     def _update(self, stage: Stage) -> Update:
         estimator, family = self._estimator(stage.rows), self.family
         if stage.kind != "natural" and isinstance(family.continuous, Gaussian):
-            final = not any(later.draws for later in self.stages[1:]) and (
-                stage.visit or self.settings.optimizer
-            )
-            family = replace(family, continuous=self._refinement(self.choice if final else ""))
+            family = replace(family, continuous=self._refinement(stage.family))
         if stage.kind == "stochastic":
             rate = 0.005 if isinstance(family.continuous, Flow) else 0.05
             optimizer = self.settings.optimizer or partial(torch.optim.Adam, lr=rate, betas=(0.9, 0.99))
@@ -188,12 +192,23 @@ class BlackBox(Inference):
         if self.retreat and bound < self.progress["bound"] - 1:
             self._set(self.retreat)
             bound = self.progress["bound"]
-        if stage.kind == "natural" and self.estimator.noisy and gain > 5 * stage.tolerance:
-            converged = converged and gain < 100 * stage.tolerance
-            if stage.repeats:
-                self.stages.insert(0, replace(stage, repeats=stage.repeats - 1, visit=stage.visit + 1))
-        elif stage.kind == "natural" and stage.tolerance < plan.ROUGH and not converged:
-            self.stages.insert(0, plan.free_stage(self.estimator, stage.draws, stage.tolerance))
+        elif stage.recentres:
+            again = not (converged and self.retreat and bound - self.progress["bound"] < 3 * stage.tolerance)
+            if again and stage.repeats:
+                self.stages[:0] = [
+                    Stage("recentre", visit=stage.repeats),
+                    replace(stage, repeats=stage.repeats - 1),
+                ]
+        elif stage.kind == "natural":
+            # Steps may have exploited these particular draws, which only fresh ones can show.
+            enough = (5 if self.estimator.noisy or stage.rough else 100) * stage.tolerance
+            if gain > enough and (self.estimator.noisy or not update.stationary) and converged:
+                converged = gain < 100 * stage.tolerance
+                if stage.repeats:
+                    self.stages.insert(0, replace(stage, repeats=stage.repeats - 1, visit=stage.visit + 1))
+            elif not (stage.rough or converged):
+                self.stages.insert(0, plan.free_stage(self.estimator, stage.draws, stage.tolerance))
+        check_proper(self.estimator.target.layout, self.family.frame)
         self.update = self.retreat = None
         self.progress.update(steps=0, converged=converged, bound=bound)
 
@@ -210,22 +225,24 @@ class BlackBox(Inference):
                 self.estimator = estimator_for(self.joint, self.settings, scored)
                 self._plan()
         else:
-            self.diagnosis = self._diagnose(run_chains=True)
-            if not self.diagnosis.reliable and (richer := plan.richer(self.estimator, self.choice)):
+            richer = plan.richer(self.estimator, self.choice)
+            self.diagnosis = self._examiner().diagnose(correct=True, hasty=bool(richer))
+            if richer and not (self.diagnosis.reliable or self.diagnosis.only_moments):
                 self.choice, self.diagnosis = richer, None
                 self.family = replace(self.family, continuous=self.family.frame.full_rank())
                 draws = plan.many_draws(self.estimator, self.family.frame.structure)
-                next_up = replace(plan.stochastic_stage(self.estimator, None), visit=1)
+                next_up = replace(
+                    plan.stochastic_stage(self.estimator, None), tolerance=plan.ROUGH, family=richer
+                )
                 self.stages = [next_up if richer == "flow" else Stage("natural", draws), Stage("diagnose")]
 
-    def _diagnose(self, run_chains: bool) -> Diagnosis:
+    def _examiner(self) -> Examiner:
         """With the discrete locals summed out, however they were fitted, so that ELBOs compare."""
         target = Target(self.joint, self.data, self.joint.summable(), self.settings.batch_size)
         family = replace(
             self.family, logits={site.name: self.family.logits[site.name] for site in target.discrete}
         )
-        run_chains = run_chains and self.settings.family == "auto"
-        return Examiner(target, family, self.settings.seed, run_chains=run_chains).diagnose()
+        return Examiner(target, family, self.settings.seed, smooth=self.smooth)
 
     def _failure(self) -> InputError:
         target = self.estimator.target

@@ -8,14 +8,17 @@ from bbvi import objectives
 from bbvi.approximation import Pool
 from bbvi.core.checks import check_settled
 from bbvi.core.joint import Joint
+from bbvi.core.layout import Layout
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.diagnostics.verdict import Diagnosis
 from bbvi.errors import InputError
 from bbvi.estimators import Estimator
+from bbvi.families.gaussian import Gaussian
 from bbvi.inference.base import Result
 from bbvi.settings import Settings
 
+ENDLESS = 1e60
 HELD_OUT_DRAWS, HELD_OUT_ROWS = 200, 2048
 NARROW = "so its intervals are too narrow. Use family=auto."
 REMEDIES = {
@@ -33,6 +36,18 @@ def held_out_rows(model: Model, data: Dataset, settings: Settings) -> tuple[Data
                 "Rows can be held out only if they are independent and their locals can be summed out."
             )
     return data.split(settings.validation, settings.seed) if settings.validation else (data, None)
+
+
+def check_proper(layout: Layout, frame: Gaussian) -> None:
+    """Along a direction that nothing constrains, q widens at every step without end."""
+    reach = frame.times(torch.ones_like(frame.loc)[None]).abs() + frame.loc.abs()
+    if reach.numel() and reach.max() > ENDLESS:
+        name = next(
+            name for name, part in layout.unpack(*layout.split(reach)).items() if part.max() == reach.max()
+        )
+        raise InputError(
+            f"The posterior is improper: nothing bounds latent {name!r}. Give it a proper prior."
+        )
 
 
 def outcome(
@@ -61,7 +76,7 @@ def outcome(
         "estimators": methods,
         "correction": diagnosis.correction,
         "batch_size": target.batch_size,
-        **diagnosis.metrics,
+        "effective_draws": diagnosis.effective_draws,
     }
     if held_out is not None:
         metrics["validation_log_likelihood"] = _predictive_log_likelihood(target.joint, pool, held_out)
@@ -72,7 +87,11 @@ def outcome(
             "Raise or remove max_steps or max_epochs." if capped else "Check that the posterior is proper."
         )
         advice.append(f"The optimiser stopped while the ELBO might still rise. {remedy}")
-    if not diagnosis.reliable:
+    if diagnosis.only_moments:
+        advice.append(
+            f"The chains settled, but {diagnosis.problem}. Read its quantiles, or firm up its prior."
+        )
+    elif not diagnosis.reliable:
         remedy = REMEDIES.get(settings.family, "Use family=auto, which corrects what a family misses.")
         advice.append(
             f"The fit differs from the posterior, and {diagnosis.problem}. {remedy if converged else ''}".strip()

@@ -12,11 +12,12 @@ from bbvi.estimators import Estimator
 from bbvi.families.gaussian import Structure
 
 ALWAYS_DENSE = 64  # dimensions; beyond that, effects and locals get blocks
-MOST_DENSE_BY_CHOICE, MOST_DENSE = 1000, 3000
+MOST_HEAD, MOST_DENSE_BY_CHOICE, MOST_DENSE = 300, 1000, 3000
 MOST_FLOW_BY_CHOICE, MOST_FLOW = 30, 1000
 FIRST_ROWS, GROWTH = 4096, 8
 STEP_BUDGET = 0.25  # nominal seconds, above which a step takes no more draws than it must
 ESCALATION_BUDGET = 30.0
+REPEATS = 8
 ROUGH, FINE = 0.3, 0.01  # nats
 REFINED = ("mean_field", "low_rank", "flow")
 
@@ -31,6 +32,9 @@ class Stage:
     limit: int = 200  # steps
     rows: int = 0  # a random subset; 0 for all
     repeats: int = 0  # further runs on fresh draws, for as long as they gain
+    rough: bool = False  # a later stage finishes its work
+    recentres: bool = False  # after each run
+    family: str = ""  # the refinement to fit, if not a Gaussian of the frame's structure
     visit: int = 0  # tells one run's draws from another's
 
 
@@ -47,6 +51,11 @@ def structure(estimator: Estimator, family: str) -> Structure:
             layout.size <= MOST_DENSE_BY_CHOICE and (any(s.joint for s in layout.effects) or joint.coupled)
         ):
             dense, blocks = layout.size, []
+    # Nested or crossed effects trade off against each other, which q sees only if the fewer are in the head.
+    while len(blocks) > 1 and (wider := dense + blocks[0][0] * blocks[0][1]) <= MOST_HEAD:
+        if estimator.target.cost(3 * wider) > STEP_BUDGET:
+            break
+        dense, blocks = wider, blocks[1:]
     if dense > MOST_DENSE_BY_CHOICE and family != "full_rank":
         dense, blocks = 0, [(dense, 1), *blocks]
     _refuse_if_too_large(estimator.target, Structure(dense, blocks), family)
@@ -76,26 +85,31 @@ def subsets(target: Target) -> list[int]:
     return [] if target.joint.coupled else [count for count in counts if count >= FIRST_ROWS / 2]
 
 
-def gaussian_stages(estimator: Estimator, shape: Structure, draws: int | None) -> list[Stage]:
+def gaussian_stages(
+    estimator: Estimator, shape: Structure, draws: int | None, stochastic: bool
+) -> list[Stage]:
+    """Rough fits on few draws find the posterior and whiten it; ``stochastic`` steps may then do the rest."""
     target = estimator.target
     few = few_draws(estimator, shape)
     many = max(draws, few) if draws else many_draws(estimator, shape)
-    slack = max(1.0, (target.layout.size + len(target.data) * bool(target.discrete)) / 200)
-    rough = Stage("natural", few, ROUGH * slack, 100, repeats=8 * estimator.noisy)
-    stages = [Stage("natural", few, ROUGH, 100, rows) for rows in subsets(target)]
+    size = target.layout.size + len(target.data) * any(site.local for site in target.discrete)
+    slack = max(1.0, size / 200) ** (1 if estimator.noisy else 0.5)
+    rough = Stage("natural", few, ROUGH * slack, 100, repeats=REPEATS, rough=True)
+    stages = [Stage("natural", few, ROUGH, 100, rows, rough=True) for rows in subsets(target)]
     if target.joint.trace.differentiable and any(site.recentred for site in target.joint.sites.values()):
-        brief = Stage("natural", few, 3 * ROUGH * slack, 20)
-        stages += [brief, Stage("recentre"), brief, Stage("recentre", visit=1)]
+        stages.append(Stage("natural", few, 2 * ROUGH * slack, 10, repeats=REPEATS, recentres=True))
     stages.append(rough)
-    fine = Stage("natural", many, FINE * slack, 40 if shape.blocks else 200, repeats=8 * estimator.noisy)
+    if stochastic:
+        return [*stages, stochastic_stage(estimator, draws)]
+    fine = Stage("natural", many, FINE * slack, 40 if shape.blocks else 200, repeats=REPEATS)
     if target.parameters:
         return [*stages, free_stage(estimator, few, ROUGH), fine, free_stage(estimator, many)]
     return [*stages, fine]
 
 
-def free_stage(estimator: Estimator, draws: int, tolerance: float = FINE, family: str = "") -> Stage:
-    """For parameters that have no natural step. A flow would overfit fixed draws."""
-    if estimator.noisy or family == "flow":
+def free_stage(estimator: Estimator, draws: int, tolerance: float = FINE, stochastic: bool = False) -> Stage:
+    """For parameters that have no natural step."""
+    if estimator.noisy or stochastic:
         return stochastic_stage(estimator, None)
     return Stage("quasi_newton", draws, tolerance / 10, 400)
 
@@ -110,7 +124,9 @@ def richer(estimator: Estimator, family: str) -> str | None:
     if estimator.noisy or not size:
         return None
     if family == "structured":
-        cheap = size <= MOST_DENSE_BY_CHOICE and 30 * target.cost(3 * size) < ESCALATION_BUDGET
+        cheap = (
+            size <= MOST_DENSE_BY_CHOICE and 30 * (target.cost(3 * size) + 1e-9 * size**3) < ESCALATION_BUDGET
+        )
         return "full_rank" if cheap else None
     cheap = size <= MOST_FLOW_BY_CHOICE and 1500 * target.cost(64) < ESCALATION_BUDGET
     return "flow" if family == "full_rank" and cheap else None

@@ -19,7 +19,11 @@ from bbvi.torch_state import generator
 from bbvi.updates.natural import Natural
 
 WIDTHS = (1e-1, 1e-2, 1e-3, 1e-5, 1e-8)  # tried for q's first sd
-MIXTURE_STARTS = 4
+SHAKES = (
+    (0.01, 1.0),
+    (1.0, 1.0),
+    (1.0, 10.0),
+)  # of a symmetric start: in prior sds, and the most that one counts for
 MOST_RACED = 10
 RACE_STEPS, RACE_TOLERANCE = 25, 1.0
 RESCUES = 40
@@ -36,26 +40,46 @@ def first_family(estimator: Estimator, structure: Structure, draws: int, seed: i
         batch = target.data.whole()
     default = joint.trace if batch is joint.probe else joint.traced(batch, {})
     traces = [joint.traced(batch, given) for given in joint.model.starts(batch, random)]
-    spread = layout.pack(default.spread, 1.0).clamp(max=1.0)
 
-    def at(trace: Trace, jitter: float = 0.0) -> tuple[float, Family]:
-        loc = layout.pack(trace.start) + jitter * spread * torch.randn(layout.size, generator=random)
-        logits = {site.name: trace.logits[site.name] for site in target.discrete}
-        return _narrow_enough(target, Family(Gaussian.diagonal(loc, spread, structure), logits), random)
+    def at(trace: Trace, jitter: float = 0.0, widest: float = 1.0) -> tuple[float, Family]:
+        spread = layout.pack(default.spread, 1.0)
+        shake = jitter * spread.clamp(max=widest) * torch.randn(layout.size, generator=random)
+        frame = Gaussian.diagonal(layout.pack(trace.start) + shake, spread.clamp(max=1.0), structure)
+        return _narrow_enough(
+            target, Family(frame, {s.name: trace.logits[s.name] for s in target.discrete}), random
+        )
 
     starts = [at(trace) for trace in traces]
-    if not traces and (target.summed or isinstance(default.output, MixtureSameFamily)):
-        starts = [at(default, 1.0) for _ in range(MIXTURE_STARTS)]  # equal components are a saddle
+    if not traces:
+        mixture = target.summed or isinstance(default.output, MixtureSameFamily)
+        symmetric = mixture or _is_symmetric(target, default)
+        starts = [at(default, *shake) for shake in SHAKES] if symmetric else [at(default)]
     for attempt in range(RESCUES):
         if starts := [start for start in starts if start[0] > -math.inf]:
             break
-        starts = [at(default, attempt / 4)]
+        starts = [at(default, (attempt + 1) / 4)]
     else:
         labels = {site.name: default.start[site.name] for site in target.discrete}
         inputs = {site.name: default.start[site.name] for site in layout.globals + layout.locals}
         raise failure(joint, target.data, inputs | labels, target.batch_size)
     ranked = [family for _, family in sorted(starts, key=lambda start: -start[0])]
     return ranked[0] if len(ranked) == 1 else _race(estimator, ranked[:MOST_RACED], draws, random)
+
+
+def _is_symmetric(target: Target, start: Trace) -> bool:
+    """Equal mixture components, or factors that multiply each other at zero, sit on a saddle that steps keep to."""
+    layout, labels = target.layout, {site.name: start.start[site.name][None] for site in target.discrete}
+    if not start.differentiable or layout.size < 2:
+        return False
+    # Effects at exactly zero would hide their scales, which would then look alike.
+    effects = layout.pack({name: torch.ones(()) for name, site in start.sites.items() if site.recentred})
+    point = layout.pack(start.start) + 0.01 * effects * torch.arange(layout.size).cos()
+    gradient = target(point[None], labels, Request(gradient=True)).gradient
+    assert gradient is not None
+    parts = layout.unpack(*layout.split(gradient))
+    vectors = [parts[site.name].flatten() for site in layout.globals if site.size > 1]
+    flat = not gradient.any() and len(parts) == 1  # a lone vector that starts at its mode
+    return not flat and any((vector == vector[0]).all() for vector in vectors)
 
 
 def _narrow_enough(target: Target, family: Family, random: torch.Generator) -> tuple[float, Family]:

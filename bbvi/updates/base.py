@@ -14,6 +14,7 @@ class Update(ABC):
     family: Family  # the best so far
     bounds: list[float]  # the ELBO as it went
     converged = False
+    stationary = False  # converged because no gain is in sight, not because its steps stopped working
 
     @abstractmethod
     def step(self, batch: Batch | None = None) -> Estimate:

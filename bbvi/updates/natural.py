@@ -29,7 +29,7 @@ MOST_SHRINKS = 12
 class Natural(Update):
     def __init__(self, estimator: Estimator, family: Family, noise: Noise, tolerance: float) -> None:
         self.estimator, self.family, self.noise, self.tolerance = estimator, family, noise, tolerance
-        self.rate, self.bounds = 1.0, []
+        self.rate, self.growth, self.bounds = 1.0, 4.0, []
         self._current: tuple[Estimate, Newton] | None = None
 
     def step(self, batch: Batch | None = None) -> Estimate:
@@ -38,10 +38,11 @@ class Natural(Update):
             proposal = newton.moved(self.rate)
             trial = self.estimator(proposal, self.noise)
             if is_finite(trial) and trial.elbo > self.bounds[-1]:
-                self.family, self.rate = proposal, min(1.0, 4 * self.rate)
+                self.family, self.rate = proposal, min(1.0, self.growth * self.rate)
+                self.growth = 4.0
                 self.bounds.append(trial.elbo)
                 return self._arrive(trial)[0]
-            self.rate /= 4
+            self.rate, self.growth = self.rate / 4, 2.0
             self.converged = self.rate < LEAST_RATE or self.rate * newton.gain < self._tolerance / 16
         return estimate
 
@@ -60,15 +61,16 @@ class Natural(Update):
 
     def _arrive(self, estimate: Estimate) -> tuple[Estimate, Newton]:
         newton = Newton(self.family, self.noise.normal, estimate)
-        self.converged = newton.gain < self._tolerance or stalled(self.bounds, self.tolerance)
+        self.stationary = newton.gain < self._tolerance
+        self.converged = self.stationary or stalled(self.bounds, self.tolerance)
         self._current = estimate, newton
         return self._current
 
     def snapshot(self) -> dict[str, Any]:
-        return {"rate": self.rate, "bounds": list(self.bounds)}
+        return {"rate": self.rate, "growth": self.growth, "bounds": list(self.bounds)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.rate, self.bounds = snapshot["rate"], list(snapshot["bounds"])
+        self.rate, self.growth, self.bounds = snapshot["rate"], snapshot["growth"], list(snapshot["bounds"])
 
 
 class Curvature:
