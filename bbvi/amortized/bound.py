@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -40,8 +41,10 @@ class Bound:
         self.layout = Layout((site for site in self.guide.sites.values() if not site.local), 0)
         self.importance_weighted = self.settings.objective == "iwae"
 
-    def globals(self, count: int, random: torch.Generator) -> tuple[Values, Tensor]:
-        """Unconstrained draws, and log q."""
+    def globals(self, count: int, random: torch.Generator) -> tuple[Values, Any]:
+        """Unconstrained draws, and log q at each."""
+        if not self.layout.size:
+            return {}, [0.0]
         points, log_q = self.shared(count, random)
         return self.layout.unpack(points, points), log_q
 
@@ -49,22 +52,39 @@ class Bound:
         self, batch: Batch, draws: int, random: torch.Generator, *, analytic: bool, shared: Any = None
     ) -> Terms:
         """At a fresh draw of the globals, or at the ``shared`` one that `globals` gave."""
-        inputs, log_q = (shared or self.globals(1, random)) if self.layout.size else ({}, [0.0])
-        inputs = {name: value[0] for name, value in inputs.items()}
-        ratios = self.terms(batch, self.guide.factors(batch), draws, random, inputs=inputs, analytic=analytic)
-        return Terms(ratios, ratios.shared - log_q[0])
+        return next(self._each(batch, draws, random, analytic, shared or self.globals(1, random)))
 
     def loss(self, batch: Batch, weight: float, step: int, random: torch.Generator) -> tuple[Tensor, Terms]:
-        """This process's part of minus the objective, in nats a row; ``weight`` scales its rows to all."""
-        ratios, shared = terms = self(batch, self.draws, random, analytic=not self.importance_weighted)
-        if self.importance_weighted:
-            surrogate = gradients.importance_weighted(ratios)[1]
-        else:
-            surrogate = gradients.weighted_elbo(ratios, self._kl_weights(ratios, weight, step))[1]
-        total = (surrogate + ratios.imitation if self.terms.summed else surrogate).sum()
-        if torch.is_tensor(shared):
-            total = total + shared * (batch.size / self.rows)
-        return total * (-weight / self.rows), terms
+        """This process's part of minus the objective, in nats a row; ``weight`` scales its rows to all.
+
+        An antithetic pair of globals cancels the minibatch's noise from the gradient of their spread. A
+        decoder is too costly to run twice for the few latents of its likelihood.
+        """
+        count, totals = 2 if self.layout.size and not self.guide.autoencoder else 1, []
+        for terms in self._each(
+            batch, self.draws, random, not self.importance_weighted, self.globals(count, random)
+        ):
+            ratios, shared = terms
+            if self.importance_weighted:
+                surrogate = gradients.importance_weighted(ratios)[1]
+            else:
+                surrogate = gradients.weighted_elbo(ratios, self._kl_weights(ratios, weight, step))[1]
+            total = (surrogate + ratios.imitation if self.terms.summed else surrogate).sum()
+            totals.append(total + shared * (batch.size / self.rows) if torch.is_tensor(shared) else total)
+        return sum(totals[1:], totals[0]) * (-weight / self.rows / count), terms
+
+    def _each(
+        self, batch: Batch, draws: int, random: torch.Generator, analytic: bool, shared: Any
+    ) -> Iterator[Terms]:
+        """The terms under each draw of the globals, with the same noise for the locals."""
+        (points, log_qs), factors = shared, self.guide.factors(batch)
+        state = random.get_state() if len(log_qs) > 1 else None
+        for index, log_q in enumerate(log_qs):
+            if state is not None:
+                random.set_state(state)
+            inputs = {name: value[index] for name, value in points.items()}
+            ratios = self.terms(batch, factors, draws, random, inputs=inputs, analytic=analytic)
+            yield Terms(ratios, ratios.shared - log_q)
 
     def watched(self, data: Dataset, random: torch.Generator, draws: int) -> Tensor:
         """Over these rows, the means of the objective (without the globals' term) and of the ELBO."""

@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bbvi import objectives
 from bbvi.amortized.gradients import weighted_elbo
-from bbvi.amortized.guide import Guide
+from bbvi.amortized.guide import Autoencoder, Guide
 from bbvi.amortized.ratios import Ratios, RowTerms
 from bbvi.approximation import Pool
 from bbvi.core.joint import Joint
@@ -123,15 +124,16 @@ class Encoded(Pool):
 
     def local_draws(self, data: Dataset, batch: Batch, known: Values, count: int) -> Values:
         """One draw of each row's locals for each of ``count`` draws of the globals."""
-        guide, random = self.guide, generator(0)
+        guide, random, device = self.guide, generator(0), data.device
+        if device != CPU:
+            batch = data.on_cpu(np.r_[batch.rows]).whole()
+        joint = Joint(guide.model, data.on_cpu(np.arange(1)), recentre=False)
         with torch.no_grad():
             factors = self.factors(batch, data)
             drawn = [site for site in guide.encoder.sites if site.name not in self.summable]
             inputs = {site.name: draw(site, factors[site.name], count, random) for site in drawn}
-            values = Joint(guide.model, data, recentre=False)(
-                inputs, batch, known=known, record=random
-            ).values
-        return {name: value.expand(count, *value.shape[1:]) for name, value in values.items()}
+            values = joint(inputs, batch, known={k: v.cpu() for k, v in known.items()}, record=random).values
+        return {name: value.expand(count, *value.shape[1:]).to(device) for name, value in values.items()}
 
     def _terms(self, data: Dataset, summed: list[str]) -> RowTerms:
         return RowTerms(self.guide.model, self.guide.sites, summed, (), data.constants.keys())
@@ -182,11 +184,13 @@ class Encoded(Pool):
 
 
 def _keys(batch: Batch, data: Dataset) -> Tensor:
-    """A hash of each row's cells."""
-    cells = [
-        value.reshape(batch.size, -1).float()
-        for k, value in batch.items()
-        if k not in {*data.constants, "seen"}
-    ]
-    bits = torch.cat(cells, 1).contiguous().view(torch.int32)
+    """A hash of each row's cells, whatever fills its gaps."""
+    cells = [value for name, value in batch.items() if name not in data.constants]
+    if "seen" in batch and isinstance(data.encoding, Autoencoder):
+        cells = [
+            value * batch["seen"] + 0.0 if value is batch["x"] else value
+            for value in cells
+            if value is not batch["seen"]
+        ]
+    bits = torch.cat([value.reshape(batch.size, -1).float() for value in cells], 1).view(torch.int32)
     return (bits * torch.arange(1, bits.shape[1] + 1)).sum(1)

@@ -22,6 +22,7 @@ from bbvi.networks.products import quick_products
 from bbvi.torch_state import CPU, generator
 
 EFFORT = 0.1  # rows run for each final figure, as a share of those run in training
+FREE_CELLS = 2**22  # so few cost nothing
 FEWEST_PASSES, MOST_PASSES = 4, 64
 FEWEST_DRAWS, MOST_DRAWS = 16, 1000
 POOL_DRAWS, POOL_CHUNK, MOST_LOCALS = 2000, 200, 4096
@@ -31,6 +32,7 @@ COLLAPSE = (
     "The posterior has collapsed: no latent unit depends on the row. Either the columns are independent, or "
     "the fit needs more steps, kl_warmup=1000, free_bits=0.1 or a lower kl_weight."
 )
+NARROW = "An encoder makes the globals independent of the locals, so their intervals are too narrow; family=auto does not."
 BROKEN = (
     "The ELBO is not finite under family=encoder. Check that the model's priors keep it valid on every row."
 )
@@ -43,7 +45,7 @@ def outcome(bound: Bound, every: Dataset, data: Dataset, held_out: Dataset | Non
     batch, joint = sample.whole(), Joint(guide.model, sample, recentre=False)
     summable = [site.name for site in joint.summable()]
     bound = replace(bound, terms=replace(bound.terms, summed=summable))
-    budget = EFFORT * effort / bound.terms.combinations
+    budget = max(EFFORT * effort, FREE_CELLS / (len(guide.encoder.centre) + 32)) / bound.terms.combinations
     passes = int(min(max(budget // len(data), 1 if len(data) > 4096 else FEWEST_PASSES), MOST_PASSES))
     with quick_products():
         estimates = bound.elbo(data, passes, generator(seed, 1), generator(seed, 2, distributed.rank()))
@@ -64,6 +66,8 @@ def outcome(bound: Bound, every: Dataset, data: Dataset, held_out: Dataset | Non
             "held_out_log_likelihood": objectives.iwae(ratios).mean().item(),
         }
     advice = [COLLAPSE] if not active and len(data) > 1 else []
+    if bound.layout.size and not guide.autoencoder and len(summable) < len(guide.encoder.sites):
+        advice.append(NARROW)
     return Result(
         approximation,
         estimates.mean().item(),

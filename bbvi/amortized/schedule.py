@@ -9,7 +9,7 @@ WARM_UP = 30  # steps
 OPEN_RATE = 0.5  # of the peak, while no end is in sight
 LONG_RUN = 2000  # steps; a longer run peaks lower
 PATIENCE, PATIENT_SHARE = 4, 0.25  # checks, and share of the steps so far, that may pass without a gain
-DESCENT_SHARE, SHORTEST_DESCENT = 0.4, 100
+DESCENT_SHARE = 0.4  # of the steps before it
 MOST_STEPS = 200_000
 
 
@@ -18,6 +18,7 @@ class Schedule:
     """A short rise, then a straight fall to zero: at the ``horizon``, or soon after the bound levels off."""
 
     horizon: int | None
+    shortest: int = 100  # steps in that descent
     best: float = -math.inf  # of the watched bound, in nats a row
     record: float = -math.inf  # its value when it last made a clear gain, which was at the step ``gained``
     gained: int = 0
@@ -30,7 +31,7 @@ class Schedule:
         if self.turned is None:
             return self.horizon or math.inf
         return min(
-            self.horizon or math.inf, self.turned + max(SHORTEST_DESCENT, int(DESCENT_SHARE * self.turned))
+            self.horizon or math.inf, self.turned + max(self.shortest, int(DESCENT_SHARE * self.turned))
         )
 
     def rate(self, step: int) -> float:

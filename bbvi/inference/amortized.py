@@ -29,11 +29,12 @@ from bbvi.settings import Settings
 from bbvi.torch_state import generator, seeded
 
 GLOBAL_RATE = 0.04
-CHECK_STEPS = 50, 500  # the bound is checked once an epoch, within these limits
+CHECK_STEPS = 40, 500  # the bound is checked once an epoch, within these limits
 WATCHED_ROWS, PICTURE_ROWS, PROBE_ROWS = 1000, 16, 64
 TOLERANCE = 0.002  # nats a row
-MOST_ROUNDING = 0.02  # nats a row that bfloat16 may cost
+MOST_ROUNDING = 5e-5  # nats a cell that bfloat16 may cost
 LEAST_CAUTION = 0.01
+SETTLING_STEPS, SETTLING_EPOCHS = 300, 3
 CURVE_STEPS = 10
 STEP, CHECK = 10, 11  # random streams
 
@@ -176,6 +177,8 @@ class Amortized(Inference):
         )
         caps = [settings.max_steps, settings.max_epochs and settings.max_epochs * epoch]
         self.schedule = Schedule(min((cap for cap in caps if cap), default=None))
+        if not self.guide.autoencoder:  # a posterior mean is as precise as the rows that the descent averages
+            self.schedule.shortest = max(SETTLING_STEPS, SETTLING_EPOCHS * epoch)
         self.bound = Bound(
             self.guide, self.shared, self.terms, settings, len(data), plan.draws(self.terms, settings)
         )
@@ -211,7 +214,7 @@ class Amortized(Inference):
 
         objective, elbo = watched(False)
         if self.reduced and settings.precision == "auto":
-            self.reduced = abs(watched(True)[0] - objective) < MOST_ROUNDING
+            self.reduced = abs(watched(True)[0] - objective) < MOST_ROUNDING * len(self.guide.encoder.centre)
         if not math.isfinite(objective):
             schedule.caution /= 3
             if schedule.caution < LEAST_CAUTION:

@@ -82,7 +82,8 @@ class VAE(Model):
 
     def code(self, latent: Latent) -> Tensor:
         """Declares the local ``z``, and returns what the decoder takes."""
-        return latent.local("z", Independent(Normal(torch.zeros(self.learned["latent_dim"]), 1.0), 1))
+        size = self.learned["latent_dim"]
+        return latent.local("z", Independent(Normal(torch.zeros(size), torch.ones(size)), 1))
 
     def noise(self, latent: Latent, predictor: Tensor, batch: Batch) -> Distribution:
         """A table's columns each have their own copy of the likelihood's latents; pixels share one."""

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MOST_WRITTEN = 200  # cells a row, for rows.csv to hold them
 SAMPLES, GENERATED_AT_ONCE = 100, 64
 FRAME_ROWS = 8192
+FEWEST_DRAWS, TOTAL_DRAWS = 8, 2**23  # a long file gets fewer importance draws a row
 LACKING = NotImplementedError, AttributeError
 
 
@@ -64,7 +65,9 @@ def rows(model: VAE, approximation: Approximation, data: Dataset) -> Iterator[di
     fitted, names, pending = encoded(approximation), cells.names(model.learned), list[dict[str, Tensor]]()
     written = len(model.learned["shape"]) == 1 and len(names) <= MOST_WRITTEN
     gaps = cells.survey(data.table, model.learned)["gaps"].nonzero()[:, 0].tolist() if written else []
-    for inferred in fitted.infer(data):
+    for inferred in fitted.infer(
+        data, min(fitted.default_draws, max(FEWEST_DRAWS, TOTAL_DRAWS // len(data) // 4 * 4))
+    ):
         found = {"z": fitted.codes(inferred.factors)["z"], "log_likelihood": inferred.log_likelihood}
         with suppress(InputError):
             if written:
