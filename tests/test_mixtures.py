@@ -1,5 +1,6 @@
 """`GaussianMixture` as users meet it."""
 
+import warnings
 from importlib.resources import files
 
 import numpy as np
@@ -112,6 +113,15 @@ def test_stochastic_steps_reach_the_optimum_on_a_sorted_file():
     assert (stochastic.metrics["inference"], stochastic.metrics["batch_size"]) == ("svi", 1000)
     assert stochastic.converged
     assert stochastic.metrics["mean_field_elbo"] == pytest.approx(whole.metrics["mean_field_elbo"], abs=0.05)
+
+
+def test_stochastic_steps_take_a_users_dataloader():
+    loader = torch.utils.data.DataLoader([{"x": row} for row in APART], batch_size=64)
+    module = bbvi.ELBOModule(GaussianMixture(2), inference="svi")
+    with warnings.catch_warnings(action="ignore"):  # Lightning's tips
+        pl.Trainer(max_epochs=20, accelerator="cpu", barebones=True).fit(module, loader)
+    assert module.posterior().converged
+    assert module.posterior().elbo == pytest.approx(cavi(GaussianMixture(2), APART).elbo, abs=0.01)
 
 
 def test_streaming_in_small_chunks_changes_nothing(tmp_path, monkeypatch):

@@ -130,6 +130,11 @@ def test_every_kind_of_input_gives_the_same_topics(tmp_path):
     assert reference.predict(paths[0])["document"][10] == "10.txt"
 
 
+def test_words_keep_their_accents_and_vowel_signs():
+    posterior = bbvi.fit(LDA(2), ["nai\u0308ve naïve", "हिन्दी mp3 2000"])
+    assert posterior.coords["word"] == ["mp3", "naïve", "हिन्दी"]
+
+
 def test_a_saved_run_has_its_topics_and_predicts_alike(tmp_path):
     posterior = bbvi.fit(LDA(3), TEXTS, output_dir=tmp_path, report=False)
     topics = pd.read_csv(tmp_path / "topics.csv")

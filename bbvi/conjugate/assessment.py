@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bbvi.conjugate.engine import Engine, Rows, Sweep, flat
 from bbvi.conjugate.features import Features
-from bbvi.conjugate.passes import sample_size
+from bbvi.conjugate.passes import GROWTH, sample_size
 from bbvi.conjugate.statement import FEWEST_BITS, LOG_2, Labels
 from bbvi.data.dataset import Dataset
 from bbvi.torch_state import seeded
@@ -20,6 +21,7 @@ FEWEST_DRAWS, MOST_DRAWS = 16, 1000
 WORK = 2**21  # draws × components × rows, for narrow features
 BLOCK_CELLS = 2**18
 POWER_STEPS = 5
+NARROWEST_RELIABLE = 0.75  # q's sd over the posterior's
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,11 @@ def assess(engine: Engine, sweep: Sweep, data: Dataset, seed: int) -> Assessment
     size = rows if rows <= 2 * sample_size(engine) else sample_size(engine)
     count = WORK * 30 // (components * size * (30 + width) + 30 * len(sweep.natural))
     count = max(FEWEST_DRAWS, min(count, MOST_DRAWS) if size == rows else 0)
-    chunks = list(engine.chunks(data.batch(data.random_rows(size, seed, 0)), engine.chunk_rows()))
 
-    factors = engine.factors(sweep.natural)
+    def sample(size: int) -> list[Features]:
+        return list(engine.chunks(data.batch(data.random_rows(size, seed, 0)), engine.chunk_rows()))
+
+    chunks, factors = sample(size), engine.factors(sweep.natural)
     with seeded(seed):
         statistics = [factor.statistics(*factor.sample(count)) for factor in factors]
     expected = engine.expected(factors)
@@ -53,8 +57,10 @@ def assess(engine: Engine, sweep: Sweep, data: Dataset, seed: int) -> Assessment
         engine.prior - sweep.natural
     )
     log_ratios = sweep.bound + by_draw + linear if size == rows or components == 1 else None
-    nearby = engine.update([group._make(x[0] for x in group) for group in statistics], Rows(chunks))[2]
-    narrowing = math.sqrt(1 - _contraction(engine, nearby, Rows(chunks)))
+    draw = [group._make(x[0] for x in group) for group in statistics]
+    narrowing = _narrowing(engine, draw, Rows(chunks))
+    if narrowing < NARROWEST_RELIABLE and size < rows:  # a small sample exaggerates it
+        narrowing = _narrowing(engine, draw, Rows(sample(GROWTH * size)))
     return Assessment(sweep.bound + float(by_draw.mean()), float(variance.sqrt()), log_ratios, narrowing)
 
 
@@ -69,16 +75,17 @@ def _gaps(centre: Tensor, drawn: Tensor, features: Features) -> Tensor:
     return torch.cat(gaps) - entropies
 
 
-def _contraction(engine: Engine, natural: Tensor, rows: Rows) -> float:
-    """The rate at which plain sweeps return to the optimum.
+def _narrowing(engine: Engine, draw: list[Any], rows: Rows) -> float:
+    """√(1 − r), where r is the rate at which plain sweeps return to the optimum from a draw.
 
-    It is the largest share of q's precision that the posterior lacks, because q takes each factor's
-    neighbours as known (for EM, Dempster, Laird and Rubin's fraction of missing information).
+    r is the largest share of q's precision that the posterior lacks, because q takes each factor's
+    neighbours as known: the fraction of missing information that also sets EM's rate.
     """
     gains: list[float] = []
+    natural = engine.update(draw, rows)[2]
     for _ in range(POWER_STEPS):
         sweep = engine.sweep(natural, rows)
         natural, gains = sweep.target, [*gains, max(sweep.gain, 0.0)]
         if sweep.gain < max(resolvable(1e-7, 100 * sweep.bound), gains[0] * 1e-5):
             break
-    return min(1.0, math.sqrt(gains[-1] / gains[-2])) if len(gains) > 1 else 0.0
+    return math.sqrt(max(0.0, 1 - math.sqrt(gains[-1] / gains[-2]))) if len(gains) > 1 else 1.0

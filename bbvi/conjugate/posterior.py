@@ -18,7 +18,7 @@ from bbvi.torch_state import scope, seeded
 if TYPE_CHECKING:
     from bbvi.core.model import Model
 
-SUMMARY_CELLS = 2**22
+SUMMARY_CELLS = 2**24
 LEAST_DRAWS = 50
 
 

@@ -19,6 +19,7 @@ SLACK = 0.05  # nats; the winner is refined afterwards
 DISTINCT = 0.5  # nats between two optima that count as different
 RIVAL = 20.0  # nats behind the leader, from where more rows could still reverse the order
 HOPE = 30  # a candidate may yet gain so many times its next update's gain
+SPLIT_EVIDENCE = 2.75  # standard errors from a Normal's shape
 MERGES, SPLITS, MOST_MOVES = 2, 2, 40
 
 
@@ -88,7 +89,7 @@ def _splits(labels: Tensor, scores: Tensor, points: Tensor) -> Iterator[Tensor]:
     bimodality = ((third**2 / second**3 + 1) / (fourth / second**2)).nan_to_num(0)  # 1/3 ± 0.54/√n if Normal
     evidence, splits = ((bimodality - 1 / 3) * merged.sum(1).sqrt() / 0.54).topk(SPLITS)
     for z, split in zip(evidence.tolist(), splits.tolist(), strict=True):
-        if z > 2:
+        if z > SPLIT_EVIDENCE:
             move = merged.clone()
             move[freed] = merged[split] * (along[split] > 0)
             move[split] -= move[freed]

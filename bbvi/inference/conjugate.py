@@ -9,7 +9,7 @@ import torch
 
 from bbvi import distributed
 from bbvi.conjugate.ascent import TOLERANCE, Ascent
-from bbvi.conjugate.assessment import assess
+from bbvi.conjugate.assessment import NARROWEST_RELIABLE, assess
 from bbvi.conjugate.engine import Engine, Rows, Sweep
 from bbvi.conjugate.passes import Pass, sample_size, start
 from bbvi.conjugate.posterior import Factorised
@@ -22,7 +22,6 @@ from bbvi.inference.base import Curves, Inference, Result
 from bbvi.settings import Settings
 
 MOST_EPOCHS = 2000
-NARROWEST_RELIABLE = 0.75  # q's sd over the posterior's
 LEAST_WEIGHTS, EVEN_WEIGHTS = 100, 0.3  # a log evidence needs so many draws, or log ratios with this sd
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from bbvi.data.corpus import NAME, VOCABULARY
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 
-TOKEN = r"\b[^\W\d_]{2,}\b"  # two letters or more, in any alphabet
+# A word begins with a letter. \w lacks the combining marks, such as the vowels of Hindi or Thai.
+MARKS = "".join(char for char in map(chr, range(0x300, 0x1100)) if unicodedata.category(char)[0] == "M")
+TOKEN = rf"\b[^\W\d_][\w{MARKS}]+"
 PRUNED_FROM = 20  # documents; in fewer, a word in just one of them is not rare
 
 
@@ -40,7 +43,9 @@ def count_words(table: Table, column: str, **options: Any) -> tuple[sparse.csr_m
     cells = [*table.levels[column], ""]  # a missing cell has the code -1
     vectorizer = CountVectorizer(token_pattern=TOKEN, dtype=np.float32, **options)
     try:
-        counts = vectorizer.fit_transform(cells[code] for code in table.columns[column])
+        counts = vectorizer.fit_transform(
+            unicodedata.normalize("NFC", cells[i]) for i in table.columns[column]
+        )
     except ValueError:
         raise InputError(
             "No word of the documents is left once stop words and rare and common words are "
