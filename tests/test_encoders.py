@@ -284,9 +284,9 @@ def test_two_processes_take_the_steps_of_one():
 
 def test_bfloat16_is_dropped_where_it_harms_the_bound(monkeypatch):
     monkeypatch.setattr(plan, "has_bfloat16", lambda device: True)
-    inference = inference_of(PPCA(64), np.random.default_rng(0).normal(size=(50, 600)))
+    inference = inference_of(VAE(64, []), np.random.default_rng(0).normal(size=(50, 600)))
     assert inference.reduced
-    inference.model.log_sigma.data -= 2
+    inference.shared.loc.data -= 8  # a tiny σ magnifies the rounding
     with scope(torch.float32), torch.no_grad():
         inference._check()
     assert not inference.reduced

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 WARM_UP = 30  # steps
 OPEN_RATE = 0.5  # of the peak, while no end is in sight
 LONG_RUN = 2000  # steps; a longer run peaks lower
-PATIENCE, PATIENT_SHARE = 4, 0.25  # checks, and share of the steps so far, that may pass without a gain
-DESCENT_SHARE = 0.4  # of the steps before it
-MOST_STEPS = 200_000
+PATIENCE, PATIENT_SHARE = 4, 0.2  # checks, and share of the steps so far, that may pass without a gain
+DESCENT_SHARE = 0.25  # of the steps before it
+CUT, WORTH_A_CUT = 3.0, 25  # a stall cuts the step size, if the last cut gained so many tolerances
+MOST_STEPS = 100_000
 
 
 @dataclass
@@ -22,9 +23,11 @@ class Schedule:
     best: float = -math.inf  # of the watched bound, in nats a row
     record: float = -math.inf  # its value when it last made a clear gain, which was at the step ``gained``
     gained: int = 0
+    plateau: float = -math.inf  # the record when it last stalled, which was at the step ``cut``
+    cut: int = 0
     turned: int | None = None  # the step at which the last descent began
     levelled: bool = False
-    caution: float = 1.0  # lowered each time that the fit breaks down
+    caution: float = 1.0  # lowered when the bound stalls, or the fit breaks down
 
     @property
     def end(self) -> float:
@@ -53,10 +56,15 @@ class Schedule:
     def observe(self, step: int, bound: float, tolerance: float, patience: float) -> bool:
         """Take in the watched bound, and say whether it is the best so far. ``patience`` is in steps."""
         is_best, self.best = bound > self.best, max(self.best, bound)
+        tolerance *= max(1.0, step / LONG_RUN)  # a crawl is not worth ever more steps
         if bound > self.record + tolerance:
             self.record, self.gained = bound, step
-        if self.turned is None and step < self.end:
-            self.levelled = step - self.gained >= max(patience, PATIENT_SHARE * step)
-            if self.levelled or (step >= MOST_STEPS and self.horizon is None):
-                self.turned = step
+        if self.turned is not None or step >= self.end:
+            return is_best
+        if step - self.gained >= max(patience, PATIENT_SHARE * step):
+            self.levelled = self.record < self.plateau + WORTH_A_CUT * tolerance
+            self.plateau, self.gained, self.cut = self.record, step, step
+            self.caution /= 1 if self.levelled else CUT
+        if self.levelled or (step >= MOST_STEPS and self.horizon is None):
+            self.turned = step
         return is_best

@@ -22,7 +22,7 @@ from bbvi.torch_state import generator
 
 SAMPLE_ROWS = 1000
 PILOT_LATENTS, PILOT_STEPS, PILOT_DRAWS = 20_000, 400, 1000
-LOCAL_WIDTH, GLOBAL_WIDTH = 0.3, 0.02  # of q's first sd, as a share of the prior's
+LOCAL_WIDTH, GLOBAL_WIDTH = 0.2, 0.02  # of q's first sd, as a share of the prior's
 
 
 def start(guide: Guide, shared: Globals, joint: Joint, data: Dataset, seed: int) -> None:

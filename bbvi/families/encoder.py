@@ -15,10 +15,11 @@ from torch import Tensor, nn
 
 from bbvi.core.latent import Values
 from bbvi.core.sites import Site
-from bbvi.networks.layers import downward, own_network, perceptron, tried
+from bbvi.networks.layers import Bypassed, downward, own_network, perceptron, tried
 from bbvi.networks.products import Dense
 
 WIDEST_SPREAD = 6.0  # a cell's scale is at least its range over this, so a rare value is no huge input
+LARGEST_INPUT = 12.0
 KEYS = 2039  # a prime
 
 
@@ -54,6 +55,8 @@ class Encoder(nn.Module):
         else:
             self.body = perceptron([copies * width, *design.hidden])
         features = tried(self.body, self._standardised(torch.zeros(2, width)), "encoder").shape[1]
+        if not self.is_own and (design.image or len(design.hidden) > 1):
+            self.body = Bypassed(self.body, copies * width, features)
         self.heads = Dense(features, sum(self.sizes))
         nn.init.zeros_(self.heads.bias)
 
@@ -81,6 +84,8 @@ class Encoder(nn.Module):
 
     def _standardised(self, inputs: Tensor) -> Tensor:
         rows = (inputs - self.centre).mul_(self.gain).nan_to_num_(0.0)
+        if self.design.hidden:  # a linear encoder can be exact however far out a row lies
+            rows.clamp_(-LARGEST_INPUT, LARGEST_INPUT)
         if self.is_own:
             return rows.view(len(rows), *self.design.shape)
         if self.design.image and tuple(self.design.shape[:2]) == tuple(self.design.image[1:]):

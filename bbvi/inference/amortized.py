@@ -227,8 +227,8 @@ class Amortized(Inference):
             self.steps, objective, TOLERANCE, patience
         ):
             self.best = {name: value.clone() for name, value in self.networks.state_dict().items()}
-        if schedule.turned == self.steps and self.held_out is not None:
-            self.networks.load_state_dict(self.best)  # descend from before it began to overfit
+        if schedule.cut == self.steps and self.held_out is not None:
+            self.networks.load_state_dict(self.best)  # go on from before it began to overfit
         curves: Curves = {} if self.held_out is None else {"held_out_elbo": elbo}
         checks = self.steps // self.check_steps
         if self.guide.autoencoder and (checks.bit_count() == 1 or self.steps >= schedule.end):

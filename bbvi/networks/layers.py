@@ -13,13 +13,14 @@ from bbvi.errors import InputError
 from bbvi.networks.products import Dense
 
 SMALLEST_SIDE = 8  # an image is halved until no side is longer
+GAIN = 2.0
 CHANNELS = (16, 32, 64)
 
 
 def perceptron(sizes: Sequence[int]) -> nn.Sequential:
     """Every layer ends in its activation."""
-    return nn.Sequential(
-        *(part for pair in pairwise(sizes) for part in (Dense(*pair), nn.ReLU(inplace=True)))
+    return _started(
+        nn.Sequential(*(part for pair in pairwise(sizes) for part in (Dense(*pair), nn.ReLU(inplace=True))))
     )
 
 
@@ -28,7 +29,7 @@ def downward(image: Sequence[int], hidden: Sequence[int]) -> nn.Sequential:
     levels, layers = _levels(image), list[nn.Module]([nn.Unflatten(1, tuple(image))])
     for fine, coarse in pairwise(levels):
         layers += [nn.Conv2d(fine[0], coarse[0], 3, stride=2, padding=1), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Flatten(), *perceptron([math.prod(levels[-1]), *hidden]))
+    return _started(nn.Sequential(*layers, nn.Flatten(), *perceptron([math.prod(levels[-1]), *hidden])))
 
 
 def upward(sizes: Sequence[int], image: Sequence[int], *, channels_last: bool) -> nn.Sequential:
@@ -38,12 +39,35 @@ def upward(sizes: Sequence[int], image: Sequence[int], *, channels_last: bool) -
     for coarse, fine in pairwise(levels):
         kernel = (4 - fine[1] % 2, 4 - fine[2] % 2)
         layers += [nn.ConvTranspose2d(coarse[0], fine[0], kernel, stride=2, padding=1), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1], _Interleaved() if channels_last else nn.Flatten())
+    return _started(nn.Sequential(*layers[:-1], _Interleaved() if channels_last else nn.Flatten()))
+
+
+class Bypassed(nn.Module):
+    """A deep network plus a linear map, through which the signal flows from the first step."""
+
+    def __init__(self, network: nn.Module, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.bypass, self.network = Dense(inputs, outputs), network
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.network(rows) + self.bypass(rows)
 
 
 class _Interleaved(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return images.movedim(1, -1).flatten(1)
+
+
+def _started(network: nn.Sequential) -> nn.Sequential:
+    """torch's default weights shrink the signal at each layer, which stalls a deep stack (He et al. 2015)."""
+    layers = [layer for layer, after in pairwise(network) if isinstance(after, nn.ReLU)]
+    for layer in layers[1:]:
+        weight: Any = layer.weight
+        spreads = isinstance(layer, nn.ConvTranspose2d)  # each output meets a quarter of its kernel
+        nn.init.normal_(
+            weight, std=math.sqrt(GAIN / (weight[:, 0].numel() / 4 if spreads else weight[0].numel()))
+        )
+    return network
 
 
 def own_network(given: Any, role: str) -> nn.Module:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,6 +18,7 @@ from bbvi.models.glm.levels import Coder
 
 MOST_CLASSES = 256
 MOST_CHANNELS = 4
+SAMPLE_CELLS, FEWEST_SAMPLED = 2**19, 200
 
 
 def choose(
@@ -89,6 +91,11 @@ def matrix(table: Table, learned: dict[str, Any]) -> np.ndarray:
         return np.stack([table.columns[name] for name in learned["columns"]], 1)
     column = table.columns[learned["columns"][0]]
     return column.toarray() if hasattr(column, "toarray") else np.asarray(column).reshape(len(table), -1)
+
+
+def sample(table: Table, learned: dict[str, Any]) -> Table:
+    count = min(len(table), max(FEWEST_SAMPLED, SAMPLE_CELLS // math.prod(learned["shape"])))
+    return table.take(np.sort(np.random.default_rng(0).choice(len(table), count, replace=False)))
 
 
 def names(learned: dict[str, Any]) -> list[str]:

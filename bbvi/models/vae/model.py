@@ -26,11 +26,10 @@ from bbvi.likelihoods.support import impossible
 from bbvi.models import numeric_columns
 from bbvi.models.arguments import check_choice, check_count
 from bbvi.models.vae import cells, figures, results
-from bbvi.networks.layers import own_network, perceptron, tried, upward
+from bbvi.networks.layers import Bypassed, own_network, perceptron, tried, upward
 from bbvi.networks.products import Dense
 from bbvi.torch_state import scope
 
-SAMPLE_CELLS, FEWEST_SAMPLED = 2**19, 200
 SMALLEST_CONVOLVED = 12  # pixels a side
 MOST_UNITS, MOST_WEIGHTS = 2**16, 2**30
 FLOAT32_DIGITS = 1e4  # the largest count, or offset in sds, at which float32 serves
@@ -142,8 +141,7 @@ class VAE(Model):
             raise InputError(
                 f"likelihood=categorical takes classes below {cells.MOST_CLASSES}, not {greatest:g}."
             )
-        count = min(len(table), max(FEWEST_SAMPLED, SAMPLE_CELLS // len(learned["gaps"])))
-        sample = table.take(np.sort(np.random.default_rng(0).choice(len(table), count, replace=False)))
+        sample = cells.sample(table, learned)
         return learned | self._calibration(likelihood, sample, learned) | self._sizes(learned, likelihood)
 
     @property
@@ -156,8 +154,10 @@ class VAE(Model):
             name: torch.tensor(sample.columns[name], dtype=torch.float64).nan_to_num(1.0)
             for name in self.extras
         }
-        calibration = by_cell = likelihood.calibrate(x, own)
-        origin, typical = by_cell["start"], x.nanmedian(0).values
+        calibration = likelihood.calibrate(x, own)
+        origin, typical = calibration["start"], x.nanmedian(0).values
+        if calibration["link"] == "identity" and not own:  # a sample can miss all of a sparse column's spread
+            calibration = likelihood.calibrate(torch.vstack([x, learned["least"], learned["greatest"]]))
         if len(learned["shape"]) > 1 and not self.extras:
             calibration = likelihood.calibrate(x.flatten()[~x.isnan().flatten()])
         gain = calibration["unit"]
@@ -215,8 +215,10 @@ class VAE(Model):
             return decoder
         sizes = [self.code_width, *learned["hidden"][::-1]]
         if learned["image"]:
-            return upward(sizes, learned["image"], channels_last=cells.channels_last(learned["shape"]))
-        return nn.Sequential(*perceptron(sizes), Dense(sizes[-1], outputs))
+            network = upward(sizes, learned["image"], channels_last=cells.channels_last(learned["shape"]))
+        else:
+            network = nn.Sequential(*perceptron(sizes), Dense(sizes[-1], outputs))
+        return Bypassed(network, sizes[0], outputs) if learned["image"] or len(sizes) > 2 else network
 
     def select(self, table: Table, *, training: bool) -> Table:
         table, start = cells.select(table, self.learned, self.extras), 0

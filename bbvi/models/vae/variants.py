@@ -59,6 +59,27 @@ class DiscreteVAE(VAE):
         return math.ceil(2 * super().default_latent_dim(width) / math.log2(max(2, self.categories)))
 
 
+class _Loadings(nn.Linear):
+    """W in units of the noise. It starts along a sample's principal axes, toward which gradients turn slowly."""
+
+    directions: Tensor
+    sds: Tensor
+    start: Tensor
+
+    def __init__(self, directions: Tensor, sds: Tensor, size: int) -> None:
+        super().__init__(size, len(directions))
+        start = nn.functional.pad(
+            directions * (sds.square() - 1).clamp(min=0.01).sqrt(), (0, size - len(sds))
+        )
+        for name, value in (("directions", directions), ("sds", sds), ("start", start)):
+            self.register_buffer(name, value, persistent=False)
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return nn.functional.linear(input, self.start + self.weight, self.bias)
+
+
 class PPCA(VAE):
     """Probabilistic PCA, xᵢ ~ N(Wzᵢ + μ, σ²I), with W, μ and σ point estimates.
 
@@ -66,6 +87,7 @@ class PPCA(VAE):
     """
 
     name, likelihood_is_open = "ppca", False
+    decoder: _Loadings
 
     def __init__(self, latent_dim: int | None = None, columns: Sequence[str] | str | None = None) -> None:
         super().__init__(latent_dim, columns=columns)
@@ -77,21 +99,39 @@ class PPCA(VAE):
 
     @property
     def sigma(self) -> Tensor:
-        return self.learned["noise"] * (4 * self.log_sigma).exp()
+        return self.learned["noise"] * self.log_sigma.exp()
 
     @property
     def loadings(self) -> Tensor:
         """W in the data's units, (cells, latent_dim), with the leading direction first."""
-        weights = self.gain.reshape(-1, 1) * self.decoder[0].weight.detach()  # type: ignore[index]
+        weights = self.gain * (self.decoder.start + self.decoder.weight.detach())
         return weights[:, weights.norm(dim=0).argsort(descending=True)]
 
     def learn(self, table: Table) -> dict[str, Any]:
         learned = super().learn(table) | {"hidden": [], "image": None}
-        learned["noise"] = learned["gain"].square().mean().sqrt().item()
-        return learned
+        x = torch.tensor(cells.matrix(cells.sample(cells.select(table, learned, ()), learned), learned))
+        x, size = (x - learned["origin"]).nan_to_num() / math.sqrt(len(x)), learned["latent_dim"]
+        _, sds, directions = torch.svd_lowrank(x, min(size + 10, *x.shape))
+        rest = (x.square().sum() - sds[:size].square().sum()) / max(1, x.shape[1] - size)
+        learned["noise"] = max(rest.clamp(min=0).sqrt().item(), 1e-3 * learned["gain"].mean().item())
+        axes = {"directions": directions[:, :size], "sds": sds[:size].clamp(min=learned["noise"])}
+        return learned | axes | {"gain": torch.tensor(learned["noise"])}
+
+    def _decoder(self) -> nn.Module:
+        return _Loadings(
+            self.learned["directions"], self.learned["sds"] / self.learned["noise"], self.code_width
+        )
+
+    def encoder_inputs(self, batch: Batch) -> Tensor:
+        """Whole rows are whitened, or the weak directions would be lost beside the strong."""
+        x = super().encoder_inputs(batch)
+        if self.learned["gaps"].any():
+            return x
+        x, directions = (x - self.origin) / self.gain, self.decoder.directions
+        return x + (x @ directions * (1 / self.decoder.sds - 1)) @ directions.T
 
     def summarised(self, approximation: Approximation) -> tuple[Values, Tensor]:
-        mean = self.origin + self.gain * self.decoder[0].bias  # type: ignore[index]
+        mean = self.origin + self.gain * self.decoder.bias
         points = {"sigma": self.sigma, "mean": mean, "loadings": self.loadings}
         return {name: value.detach()[None] for name, value in points.items()}, torch.ones(1)
 
