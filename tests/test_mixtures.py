@@ -176,6 +176,7 @@ def test_auto_weighs_size_and_settings():
         return bbvi.fit(GaussianMixture(2), x, **options).metrics["inference"]
 
     assert chosen(APART) == "blackbox"
+    assert chosen(APART[:250]) == "cavi"  # one cluster, so the other component is empty
     assert chosen(np.tile(APART, (100, 1))) == "cavi"
     assert chosen(blobs([200, 200], [[0] * 20, [3] * 20])[0]) == "cavi"
     assert chosen(APART[::80], family="mean_field", max_steps=2) == "blackbox"

@@ -21,6 +21,7 @@ from bbvi.torch_state import generator
 KEPT_CELLS = 2**22  # more features than this are computed afresh in each pass
 READ_ROWS = 2**15
 SAMPLE_ROWS, SAMPLE_CELLS = 2000, 2**23
+SEARCH_CELLS = (2**20, 3 * 2**20)  # of the samples on which components are split
 GROWTH, LARGEST_STAGE = 6, 2**19
 STAGE_SWEEPS, STAGE_TOLERANCE = 50, 0.1
 WARMING_STEPS, WARMING_ROWS = 16, (512, 2048)
@@ -69,14 +70,18 @@ def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
         return _warmed(engine, model, data, seed)
     size, (components, width) = min(len(data), sample_size(engine)), engine.shape
     starts = _first_starts(engine, model, sample(size), generator(seed))
-    if components > 1:
-        # More rows settle a close race, and support components that the first sample could not.
-        grown = min(len(data), max(size, min(GROWTH * size, SAMPLE_CELLS // (components + width))))
-        if grown > size or len(starts) > 1:
-            features = engine.features(sample(grown))
-            leaders = race(engine, Rows([features]), (scaled(natural, grown / size) for natural in starts))
-            leaders = improved(engine, features, leaders, merges=0) if grown > size else leaders
-            starts, size = [leaders[0].target], grown
+    for cells in SEARCH_CELLS if components > 1 else ():
+        # More rows settle a close race, and may support a component that fewer left nearly empty.
+        grown = min(len(data), max(size, min(GROWTH * size, cells // (components + width))))
+        if grown == size and len(starts) == 1:
+            break
+        features = engine.features(sample(grown))
+        leaders = race(engine, Rows([features]), (scaled(natural, grown / size) for natural in starts))
+        best = (improved(engine, features, leaders, merges=0) if grown > size else leaders)[0]
+        starts, size = [best.target], grown
+        sizes = Labels().memberships(engine.coefficients(best.target), features).sum(1)
+        if sizes.min() > sample_size(engine) / components / 2:
+            break
     natural = starts[0]
     while (grown := GROWTH * size) <= min(LARGEST_STAGE, len(data) // 3):
         rows = Pass(engine, data.subset(data.random_rows(grown, seed, grown)), sharded=False).rows()

@@ -112,7 +112,7 @@ class Coordinate(Inference):
         ratios = found.log_ratios
         if ratios is not None and (len(ratios) >= LEAST_WEIGHTS or ratios.std() < EVEN_WEIGHTS):
             result.log_evidence = float(ratios.logsumexp(0)) - math.log(len(ratios))
-            result.khat = smoothed_weights(ratios.cpu())[1] if len(ratios) >= LEAST_WEIGHTS else None
+            result.khat = smoothed_weights(ratios)[1] if len(ratios) >= LEAST_WEIGHTS else None
         if result.converged and not result.reliable:
             width = f"only {found.narrowing:.0%} of" if found.narrowing > 0.3 else "far below"
             result.advice.append(
@@ -202,16 +202,22 @@ def closed_forms(model: Model, data: Dataset, settings: Settings) -> Inference |
             raise InputError(f"model={model.name} has closed forms only; use inference=cavi, svi or em.")
         return None
     if method == "auto":
-        if _suits_black_box(statement, len(data), settings):
+        if _suits_black_box(model, statement, data, settings):
             return None
         method = "svi" if settings.batch_size else "cavi"
     return (Stochastic if method == "svi" else Coordinate)(model, data, settings, statement, method)
 
 
-def _suits_black_box(statement: Conjugate, rows: int, settings: Settings) -> bool:
+def _suits_black_box(model: Model, statement: Conjugate, data: Dataset, settings: Settings) -> bool:
     if settings.given().keys() - Stochastic.accepts - {"seed", "inference", "max_steps"}:
         return statement.black_box != "never"
-    if statement.black_box != "if_small" or settings.validation:
+    if statement.black_box != "if_small" or settings.validation or len(data) > BLACK_BOX_ROWS:
         return False
     latents = sum(part.numel() for prior in statement.priors.values() for part in prior.mode())
-    return latents <= min(rows, BLACK_BOX_LATENTS) and rows <= BLACK_BOX_ROWS
+    if latents > BLACK_BOX_LATENTS:
+        return False
+    # A nearly empty component keeps the shape of its prior, which a Gaussian fits slowly and badly.
+    engine = Engine(statement)
+    coefficients = engine.coefficients(start(engine, model, data, settings.seed))
+    sizes = statement.local.memberships(coefficients, engine.features(data.whole())).sum(1)
+    return bool(len(sizes) == 1 or sizes.min() >= latents / len(sizes))
