@@ -239,6 +239,14 @@ def test_early_stopping_ends_a_run_and_keeps_the_best_state():
     assert capped.metrics["held_out_elbo"] == pytest.approx(max(curve), abs=0.5)
 
 
+def test_an_outlier_among_the_held_out_rows_does_not_end_the_run():
+    held_out = inference_of(VAE(3), X).held_out.kept
+    spoiled = X.copy()
+    spoiled[held_out[0]] += 8 * (-1) ** np.arange(12)
+    clean, fitted = (bbvi.fit(VAE(3), x, max_steps=240).score(X).mean() for x in (X, spoiled))
+    assert fitted > clean - 0.3
+
+
 def test_own_networks_train_and_load(tmp_path):
     def networks():
         decoder = nn.Sequential(nn.Linear(2, 9), nn.BatchNorm1d(9), nn.Linear(9, 12))

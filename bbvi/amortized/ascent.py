@@ -23,13 +23,13 @@ def peak_rates(model: nn.Module, encoder: nn.Module) -> dict[Tensor, float]:
     layer takes smaller steps. The model's last layer solves a convex problem, and can take larger ones.
     """
 
-    def layers(network: nn.Module) -> list[list[Tensor]]:
+    def layers(network: nn.Module) -> list[list[nn.Parameter]]:
         found = (
             [p for p in layer.parameters(recurse=False) if p.requires_grad] for layer in network.modules()
         )
         return [parameters for parameters in found if parameters]
 
-    own, rates = layers(model), {}
+    own, rates = layers(model), dict[Tensor, float]()
     for parameters in own + layers(encoder):
         inputs = max(parameter[0].numel() if parameter.dim() > 1 else 1 for parameter in parameters)
         reach = OUTPUT_REACH if own and parameters is own[-1] else REACH

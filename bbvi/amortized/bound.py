@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from bbvi.data.dataset import Batch, Dataset
 from bbvi.families.encoder_globals import Globals
 from bbvi.settings import Settings
 
+WATCHED_ROWS, OUTLYING = 1000, 0.02
 CHUNK_CELLS = {"cpu": 2**18, "other": 2**24}
 
 
@@ -86,20 +87,27 @@ class Bound:
             ratios = self.terms(batch, factors, draws, random, inputs=inputs, analytic=analytic)
             yield Terms(ratios, ratios.shared - log_q)
 
-    def watched(self, data: Dataset, random: torch.Generator, draws: int) -> Tensor:
-        """Over these rows, the means of the objective (without the globals' term) and of the ELBO."""
-        sums, weights = torch.zeros(2), dict.fromkeys(self.guide.sites, self.settings.kl_weight)
+    def watched(self, data: Dataset, random: torch.Generator) -> list[float]:
+        """Over these rows, the means of the objective (without the globals' term) and of the ELBO.
+
+        The objective's lowest rows are raised to the next, or one outlier would decide when to stop.
+        """
+        draws = self.draws if self.importance_weighted else min(16, math.ceil(WATCHED_ROWS / len(data)))
+        found, weights = torch.zeros(2, len(data)), dict.fromkeys(self.guide.sites, self.settings.kl_weight)
         for batch in data.chunks(self.chunk_rows(data, draws)):
             ratios = self(batch, draws, random, analytic=not self.importance_weighted).ratios
-            if self.importance_weighted:
-                objective = objectives.iwae(ratios.log_ratios)
-            else:
-                least = {k: self._least(k, v) for k, v in ratios.divergences.items()}
-                floors = {k: v.mean((0, 1)).clamp(min=least[k]) for k, v in ratios.divergences.items()}
-                floored = replace(ratios, divergences={k: v[None, None] for k, v in floors.items()})
-                objective = gradients.weighted_elbo(floored, weights)[0]
-            sums += torch.stack([objective.sum(), objectives.elbo(ratios.log_ratios).sum()])
-        return distributed.total(sums)[0] / len(data)
+            found[1, batch.rows] = objectives.elbo(ratios.log_ratios)
+            for name, term in ratios.divergences.items() if self.settings.free_bits else ():
+                ratios.divergences[name] = term + (self._least(name, term) - term.mean((0, 1))).clamp(min=0)
+            bounds = (
+                gradients.importance_weighted(ratios)
+                if self.importance_weighted
+                else gradients.weighted_elbo(ratios, weights)
+            )
+            found[0, batch.rows] = bounds[0]
+        objective, elbo = distributed.total(found)[0].nan_to_num(-math.inf, -math.inf, -math.inf)
+        floor = objective.quantile(OUTLYING, interpolation="higher")
+        return torch.stack([objective.clamp(min=floor).mean(), elbo.mean()]).tolist()
 
     def elbo(self, data: Dataset, passes: int, alike: torch.Generator, own: torch.Generator) -> Tensor:
         """Independent estimates for all the rows. ``alike`` is the same stream in every process."""
@@ -123,8 +131,6 @@ class Bound:
 
     def _least(self, name: str, divergence: Tensor) -> float:
         """The free nats of each entry of a local's divergence."""
-        if not self.settings.free_bits:
-            return -math.inf
         return self.settings.free_bits * self.guide.sites[name].size / divergence.shape[2]
 
     def _kl_weights(self, ratios: Ratios, weight: float, step: int) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Inferred(NamedTuple):
 
 
 class Encoded(Pool):
-    """Draws of the globals (and of few enough training rows' locals), with the encoder of any row's locals."""
+    """Draws of the globals (and of a small data set's locals), with the encoder of any row's locals."""
 
     kind = "encoded"
 

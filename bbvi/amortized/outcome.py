@@ -32,14 +32,17 @@ COLLAPSE = (
     "The posterior has collapsed: no latent unit depends on the row. Either the columns are independent, or "
     "the fit needs more steps, kl_warmup=1000, free_bits=0.1 or a lower kl_weight."
 )
-NARROW = "An encoder makes the globals independent of the locals, so their intervals are too narrow; family=auto does not."
+NARROW = (
+    "An encoder makes the globals independent of the locals, so their intervals are too narrow. "
+    "Use family=auto if they matter."
+)
 BROKEN = (
     "The ELBO is not finite under family=encoder. Check that the model's priors keep it valid on every row."
 )
 
 
 def outcome(bound: Bound, every: Dataset, data: Dataset, held_out: Dataset | None, effort: float) -> Result:
-    """Of ``every`` row, training ran on ``data``, ``effort`` rows in all. Small discrete locals are summed out."""
+    """``data`` is the part of ``every`` row that was trained on, and ``effort`` the rows run in all steps."""
     seed, guide = bound.settings.seed, bound.guide
     sample = data.subset(data.random_rows(SAMPLE_ROWS, seed))
     batch, joint = sample.whole(), Joint(guide.model, sample, recentre=False)

@@ -57,7 +57,7 @@ class EncoderMethods:
         return self._cells("impute", results.imputed, data, reading)
 
     def generate(self, n: int, seed: int | None = None, *, mean: bool = False) -> Tensor:
-        """``n`` new rows; with ``mean``, without the likelihood's noise. Calls differ unless they share a seed."""
+        """``n`` new rows, or with ``mean`` their means. Calls differ unless they share a seed."""
         model, count = self._autoencoder("generate"), check_count("n", n, MOST_GENERATED)
         self._calls += 1
         stream = derived_seed(self._calls) if seed is None else seed

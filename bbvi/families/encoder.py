@@ -96,7 +96,7 @@ class Encoder(nn.Module):
 def draw(
     site: Site, factors: Tensor, count: int, random: torch.Generator, keys: Tensor | None = None
 ) -> Tensor:
-    """(count, rows, *shape) inputs. With ``keys``, a row's noise follows from its key and not from its place."""
+    """(count, rows, *shape) inputs. With ``keys``, a row's noise follows its key and not its place."""
     source = torch.rand if site.categories else torch.randn
     if keys is None:
         noise = source((count, len(factors), *site.shape), generator=random)

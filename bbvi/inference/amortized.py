@@ -12,10 +12,10 @@ from torch import nn
 from bbvi import distributed, objectives
 from bbvi.amortized import plan
 from bbvi.amortized.ascent import Ascent, peak_rates
-from bbvi.amortized.bound import Bound
+from bbvi.amortized.bound import WATCHED_ROWS, Bound
 from bbvi.amortized.guide import Autoencoder, Guide
 from bbvi.amortized.outcome import BROKEN, outcome
-from bbvi.amortized.schedule import PATIENCE, Schedule
+from bbvi.amortized.schedule import CUT, PATIENCE, Schedule
 from bbvi.amortized.start import start
 from bbvi.core.checks import check_data
 from bbvi.core.joint import Joint
@@ -30,10 +30,10 @@ from bbvi.torch_state import generator, seeded
 
 GLOBAL_RATE = 0.04
 CHECK_STEPS = 40, 500  # the bound is checked once an epoch, within these limits
-WATCHED_ROWS, PICTURE_ROWS, PROBE_ROWS = 1000, 16, 64
+PICTURE_ROWS, PROBE_ROWS = 16, 64
 TOLERANCE = 0.002  # nats a row
 MOST_ROUNDING = 5e-5  # nats a cell that bfloat16 may cost
-LEAST_CAUTION = 0.01
+LEAST_CAUTION = 1e-4
 SETTLING_STEPS, SETTLING_EPOCHS = 300, 3
 CURVE_STEPS = 10
 STEP, CHECK = 10, 11  # random streams
@@ -44,6 +44,8 @@ class Amortized(Inference):
         {"family", "estimator", "objective", "encoder", "optimizer", "precision", "batch_size", "draws"}
         | {"max_epochs", "early_stopping", "validation", "kl_weight", "kl_warmup", "free_bits"}
     )
+    bound: Bound
+    schedule: Schedule
 
     def __init__(self, model: Model, data: Dataset, settings: Settings) -> None:
         super().__init__(model, data, settings)
@@ -158,11 +160,8 @@ class Amortized(Inference):
         self.shared.load_state_dict(snapshot["globals"])
         self.ascent.restore(snapshot["ascent"])
         self.schedule = Schedule(**{**snapshot["schedule"], "horizon": self.schedule.horizon})
-        self.best, self.steps, self.reduced = (
-            snapshot["best"],
-            snapshot["steps"],
-            self.reduced and snapshot["reduced"],
-        )
+        self.best, self.steps = snapshot["best"], snapshot["steps"]
+        self.reduced &= snapshot["reduced"]
         self.finished = self.steps >= self.schedule.end
 
     def _train_on(self, data: Dataset, held_out: Dataset | None) -> None:
@@ -173,7 +172,7 @@ class Amortized(Inference):
         self.batch_size = plan.batch_size(self.joint, len(data), settings)
         epoch = data.steps_per_epoch(self.batch_size)
         self.check_steps = max(
-            min(max(epoch, CHECK_STEPS[0]), CHECK_STEPS[1]), len(self.watched) // self.batch_size
+            min(epoch, CHECK_STEPS[1]), CHECK_STEPS[0], len(self.watched) // self.batch_size
         )
         caps = [settings.max_steps, settings.max_epochs and settings.max_epochs * epoch]
         self.schedule = Schedule(min((cap for cap in caps if cap), default=None))
@@ -184,7 +183,7 @@ class Amortized(Inference):
         )
 
     def _rows(self, index: int, given: Batch | None) -> tuple[Batch, float]:
-        """This process's rows and their weight. With none, it still runs one, to keep in step with the rest."""
+        """This process's rows and their weight. With none it runs one anyway, to keep in step."""
         if given is None:
             rows, weight = self.data.minibatch(index, self.batch_size, self.settings.seed)
             return (rows, weight) if rows.size else (self.data.batch(slice(0, 1)), 0.0)
@@ -197,46 +196,38 @@ class Amortized(Inference):
         return given, len(self.data) / (given.size * distributed.processes())
 
     def _check(self) -> Curves:
-        """Watch the objective on fixed rows and noise: keep the best state, and see whether it has levelled."""
+        """Keep the best state, and see whether the objective has levelled off."""
         self.networks.eval()
         settings, schedule = self.settings, self.schedule
-        draws = (
-            self.bound.draws
-            if self.bound.importance_weighted
-            else min(16, math.ceil(WATCHED_ROWS / len(self.watched)))
-        )
-
-        def watched(reduced: bool) -> list[float]:
-            with quick_products(reduced=reduced):
-                return self.bound.watched(
-                    self.watched, generator(settings.seed, CHECK, distributed.rank()), draws
-                ).tolist()
-
-        objective, elbo = watched(False)
+        objective, elbo = self._watch(reduced=False)
         if self.reduced and settings.precision == "auto":
-            self.reduced = abs(watched(True)[0] - objective) < MOST_ROUNDING * len(self.guide.encoder.centre)
+            rounding = abs(self._watch(reduced=True)[0] - objective)
+            self.reduced = rounding < MOST_ROUNDING * len(self.guide.encoder.centre)
         if not math.isfinite(objective):
-            schedule.caution /= 3
+            schedule.caution /= CUT
             if schedule.caution < LEAST_CAUTION:
                 raise InputError(BROKEN)
             if self.best:
                 self.networks.load_state_dict(self.best)
             return {}
         patience = math.inf if settings.early_stopping is False else PATIENCE * self.check_steps
-        if self.steps >= (settings.kl_warmup or 0) and schedule.observe(
-            self.steps, objective, TOLERANCE, patience
-        ):
+        if self.steps >= settings.kl_warmup and schedule.observe(self.steps, objective, TOLERANCE, patience):
             self.best = {name: value.clone() for name, value in self.networks.state_dict().items()}
         if schedule.cut == self.steps and self.held_out is not None:
             self.networks.load_state_dict(self.best)  # go on from before it began to overfit
-        curves: Curves = {} if self.held_out is None else {"held_out_elbo": elbo}
-        checks = self.steps // self.check_steps
-        if self.guide.autoencoder and (checks.bit_count() == 1 or self.steps >= schedule.end):
-            rows, random = (
-                self.watched.batch(self.watched.random_rows(PICTURE_ROWS, 0)),
-                generator(settings.seed, CHECK),
-            )
-            values = self.bound(rows, 1, random, analytic=True).ratios.values
-            with seeded(settings.seed):
-                curves |= self.guide.autoencoder.pictures(rows, values)
-        return curves
+        return self._pictures() | ({} if self.held_out is None else {"held_out_elbo": elbo})
+
+    def _watch(self, reduced: bool) -> list[float]:
+        """On the same rows and noise every time."""
+        with quick_products(reduced=reduced):
+            return self.bound.watched(self.watched, generator(self.settings.seed, CHECK, distributed.rank()))
+
+    def _pictures(self) -> dict[str, Any]:
+        """At checks 1, 2, 4, ... and at the end."""
+        due = (self.steps // self.check_steps).bit_count() == 1 or self.steps >= self.schedule.end
+        if not (due and self.guide.autoencoder):
+            return {}
+        rows = self.watched.batch(self.watched.random_rows(PICTURE_ROWS, 0))
+        values = self.bound(rows, 1, generator(0), analytic=True).ratios.values
+        with seeded(0):
+            return self.guide.autoencoder.pictures(rows, values)

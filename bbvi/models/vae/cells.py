@@ -117,23 +117,19 @@ def channels_last(shape: Sequence[int]) -> bool:
 
 def survey(table: Table, learned: dict[str, Any]) -> dict[str, Any]:
     """In one pass: each cell's least and greatest value and share of gaps, and whether all are whole."""
-    least, greatest, gaps, whole = np.inf, -np.inf, 0, True
+    width, whole = math.prod(learned["shape"]), True
+    least, greatest, gaps = np.full(width, np.nan), np.full(width, np.nan), np.zeros(width)
     for chunk in table.chunks():
         x = matrix(chunk, learned)
         least, greatest = np.fmin(least, np.fmin.reduce(x)), np.fmax(greatest, np.fmax.reduce(x))
-        if x.dtype.kind == "f":
-            gaps = gaps + (np.isnan(x).sum(0) if np.isnan(x.min()) else 0)
-            whole = whole and are_whole(x)
-    least, greatest, gaps = (
-        torch.tensor(np.broadcast_to(part, x.shape[1:]), dtype=torch.float64)
-        for part in (least, greatest, gaps)
-    )
-    return {
-        "least": least.nan_to_num(posinf=0.0),
-        "greatest": greatest.nan_to_num(neginf=0.0),
-        "gaps": gaps / len(table),
-        "whole": whole,
-    }
+        gaps += np.isnan(x).sum(0) if has_gaps(x) else 0
+        whole = whole and are_whole(x)
+    found = {"least": least, "greatest": greatest, "gaps": gaps / len(table)}
+    return {name: torch.from_numpy(value).nan_to_num() for name, value in found.items()} | {"whole": whole}
+
+
+def has_gaps(x: np.ndarray) -> bool:
+    return x.dtype.kind == "f" and bool(np.isnan(x.min(initial=0)))
 
 
 def are_whole(x: np.ndarray) -> bool:

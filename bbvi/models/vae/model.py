@@ -22,17 +22,14 @@ from bbvi.errors import InputError
 from bbvi.families.encoder import Design
 from bbvi.figures import Figure
 from bbvi.likelihoods import Likelihood, resolve
-from bbvi.likelihoods.support import impossible
 from bbvi.models import numeric_columns
 from bbvi.models.arguments import check_choice, check_count
-from bbvi.models.vae import cells, figures, results
+from bbvi.models.vae import cells, figures, learning, results
 from bbvi.networks.layers import Bypassed, own_network, perceptron, tried, upward
 from bbvi.networks.products import Dense
 from bbvi.torch_state import scope
 
-SMALLEST_CONVOLVED = 12  # pixels a side
-MOST_UNITS, MOST_WEIGHTS = 2**16, 2**30
-FLOAT32_DIGITS = 1e4  # the largest count, or offset in sds, at which float32 serves
+MOST_UNITS = 2**16
 
 
 class VAE(Model):
@@ -127,66 +124,19 @@ class VAE(Model):
     def learn(self, table: Table) -> dict[str, Any]:
         if not len(table):
             raise InputError("The data has no rows.")
-        learned = cells.choose(
-            table, self.arguments["columns"], self.extras, self.likelihood.link == "softmax"
-        )
+        takes_text = self.likelihood.link == "softmax"
+        learned = cells.choose(table, self.arguments["columns"], self.extras, takes_text)
         table = cells.select(table, learned, self.extras)
         learned |= cells.survey(table, learned)
-        least, greatest = learned["least"].min().item(), learned["greatest"].max().item()
-        learned["counts"] = learned["whole"] and least >= 0 and greatest > 1
-        binary = learned["whole"] and least >= 0 and greatest <= 1
-        learned["likelihood"] = "bernoulli" if binary and self.likelihood_is_open else None
-        likelihood = resolve("bernoulli") if learned["likelihood"] else self.likelihood
-        if likelihood.link == "softmax" and greatest >= cells.MOST_CLASSES:
-            raise InputError(
-                f"likelihood=categorical takes classes below {cells.MOST_CLASSES}, not {greatest:g}."
-            )
-        sample = cells.sample(table, learned)
-        return learned | self._calibration(likelihood, sample, learned) | self._sizes(learned, likelihood)
-
-    @property
-    def likelihood_is_open(self) -> bool:
-        return self.arguments["likelihood"] is None
-
-    def _calibration(self, likelihood: Likelihood, sample: Table, learned: dict[str, Any]) -> dict[str, Any]:
-        x = torch.tensor(cells.matrix(sample, learned), dtype=torch.float64)
-        own = {
-            name: torch.tensor(sample.columns[name], dtype=torch.float64).nan_to_num(1.0)
-            for name in self.extras
-        }
-        calibration = likelihood.calibrate(x, own)
-        origin, typical = calibration["start"], x.nanmedian(0).values
-        if calibration["link"] == "identity" and not own:  # a sample can miss all of a sparse column's spread
-            calibration = likelihood.calibrate(torch.vstack([x, learned["least"], learned["greatest"]]))
-        if len(learned["shape"]) > 1 and not self.extras:
-            calibration = likelihood.calibrate(x.flatten()[~x.isnan().flatten()])
-        gain = calibration["unit"]
-        if likelihood.link == "softmax":
-            calibration["classes"] = classes = max(2, int(learned["greatest"].max()) + 1)
-            options = torch.arange(classes)
-            origin, gain = ((x[..., None] == options).sum(0) + 0.5).log(), torch.ones(())
-            for j, name in enumerate(learned["columns"]):
-                origin[j, len(learned["levels"].get(name, options)) :] = -100.0
-        size = learned["greatest"].maximum(-learned["least"])
-        extreme = (size / gain > FLOAT32_DIGITS).any() if gain.dim() < 2 else False
-        precise = bool(extreme or not 1e-8 < gain.min() <= gain.max() < 1e8)
-        fill = torch.where(typical.isnan(), learned["greatest"], typical)
-        return {"calibration": calibration, "origin": origin, "gain": gain, "fill": fill, "float64": precise}
-
-    def _sizes(self, learned: dict[str, Any], likelihood: Likelihood) -> dict[str, Any]:
-        given, width, image = self.arguments, len(learned["gaps"]), cells.image(learned["shape"])
-        network, hidden = given.get("network"), given.get("hidden")
-        if network == "conv" and (not image or likelihood.link == "softmax"):
-            raise InputError("network=conv needs images, with a likelihood other than categorical.")
-        large = image and min(image[1:]) >= SMALLEST_CONVOLVED and likelihood.link != "softmax"
-        convolved = network == "conv" or (network is None and hidden is None and large)
-        hidden = [128 if convolved or width < 256 else 400] if hidden is None else hidden
-        if not convolved and width * max(hidden, default=1) > MOST_WEIGHTS:
-            raise InputError(
-                f"A layer of {width:,} × {max(hidden):,} weights is too large; lower model.hidden."
-            )
-        latent_dim = given["latent_dim"] or self.default_latent_dim(width)
-        return {"hidden": hidden, "image": image if convolved else None, "latent_dim": latent_dim}
+        natural = learned["whole"] and learned["least"].min().item() >= 0
+        learned["counts"] = natural and learned["greatest"].max().item() > 1
+        learned["bernoulli"] = (
+            natural and not learned["counts"] and self.arguments.get("likelihood", "") is None
+        )
+        learned["latent_dim"] = self.arguments["latent_dim"] or self.default_latent_dim(len(learned["gaps"]))
+        likelihood = resolve("bernoulli") if learned["bernoulli"] else self.likelihood
+        learned |= learning.layers(likelihood, self.arguments, learned)
+        return learned | learning.units(likelihood, cells.sample(table, learned), learned)
 
     def default_latent_dim(self, width: int) -> int:
         return max(1, min(20, width - 1, round(1.5 * math.sqrt(width))))
@@ -194,7 +144,7 @@ class VAE(Model):
     def adopt(self, learned: dict[str, Any]) -> None:
         super().adopt(learned)
         self.dtype = torch.float64 if learned["float64"] else torch.float32
-        self.likelihood = resolve(learned["likelihood"]) if learned["likelihood"] else self.likelihood
+        self.likelihood = resolve("bernoulli") if learned["bernoulli"] else self.likelihood
         self.likelihood.adopt(learned["calibration"])
         for name in ("origin", "gain"):
             self.register_buffer(name, learned[name], persistent=False)
@@ -221,45 +171,20 @@ class VAE(Model):
         return Bypassed(network, sizes[0], outputs) if learned["image"] or len(sizes) > 2 else network
 
     def select(self, table: Table, *, training: bool) -> Table:
-        table, start = cells.select(table, self.learned, self.extras), 0
-        for chunk in table.chunks():
-            self._check_support(chunk, start, self.learned["whole"] and training)
-            start += len(chunk)
+        table = cells.select(table, self.learned, self.extras)
+        learning.check_support(self.likelihood, table, self.learned)
         return replace(table, notes=table.notes + numeric_columns.notes(self.learned)) if training else table
-
-    def _check_support(self, chunk: Table, start: int, whole: bool) -> None:
-        """Supports are intervals, so among whole numbers the extremes stand for the rest."""
-        x = cells.matrix(chunk, self.learned)
-        own = {name: torch.tensor(chunk.columns[name], dtype=torch.float64) for name in self.extras}
-        extremes = [np.stack([np.fmin.reduce(x), np.fmax.reduce(x)])] * (
-            not own and (whole or cells.are_whole(x))
-        )
-        for rows in (*extremes, x):
-            y = torch.tensor(rows, dtype=torch.float64)
-            with scope(torch.float64):
-                outside, support = impossible(self.likelihood.typical(y, own), y)
-            outside &= ~sum(own.values(), torch.zeros(len(y))).isnan()[:, None]
-            if not outside.any():
-                return
-        row, cell = outside.nonzero()[0].tolist()
-        raise InputError(
-            f"Column {cells.names(self.learned)[cell]!r} has {x[row, cell]:g} in row {start + row + 1}, "
-            f"but the likelihood {self.likelihood.name} needs {support}."
-        )
 
     def usable(self, table: Table) -> np.ndarray:
         """A row needs one cell, and all that the likelihood reads."""
-        usable, x = (
-            ~np.any([table.missing(name) for name in self.extras], axis=0),
-            cells.matrix(table, self.learned),
-        )
-        has_gaps = x.dtype.kind == "f" and np.isnan(x.min())
-        return usable & (~np.isnan(x).all(1) if has_gaps else np.ones(len(table), bool))
+        x = cells.matrix(table, self.learned)
+        empty = np.isnan(x).all(1) if cells.has_gaps(x) else np.zeros(len(table), bool)
+        return ~np.any([empty, *(table.missing(name) for name in self.extras)], axis=0)
 
     def encode(self, table: Table) -> dict[str, Any]:
         x = cells.matrix(table, self.learned)
         batch = {name: np.asarray(table.columns[name], np.float64) for name in self.extras}
-        if x.dtype.kind == "f" and x.size and np.isnan(x.min()):
+        if cells.has_gaps(x):
             seen = ~np.isnan(x)
             batch["seen"], x = seen, np.where(seen, x, self.learned["fill"].numpy())
         return batch | {"x": x.astype(np.float64 if self.learned["float64"] else np.float32, copy=False)}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bbvi.amortized.encoded import Encoded, Inferred
 from bbvi.approximation import Approximation
-from bbvi.core.latent import Given, Values
+from bbvi.core.latent import Given
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.likelihoods.adapters import Typical

@@ -60,7 +60,7 @@ class DiscreteVAE(VAE):
 
 
 class _Loadings(nn.Linear):
-    """W in units of the noise. It starts along a sample's principal axes, toward which gradients turn slowly."""
+    """W in units of the noise. It starts on a sample's principal axes, which gradients find slowly."""
 
     directions: Tensor
     sds: Tensor
@@ -86,7 +86,7 @@ class PPCA(VAE):
     Its maximum likelihood is known (Tipping and Bishop 1999), so it shows how near the encoder gets.
     """
 
-    name, likelihood_is_open = "ppca", False
+    name = "ppca"
     decoder: _Loadings
 
     def __init__(self, latent_dim: int | None = None, columns: Sequence[str] | str | None = None) -> None:
@@ -108,7 +108,7 @@ class PPCA(VAE):
         return weights[:, weights.norm(dim=0).argsort(descending=True)]
 
     def learn(self, table: Table) -> dict[str, Any]:
-        learned = super().learn(table) | {"hidden": [], "image": None}
+        learned: dict[str, Any] = super().learn(table) | {"hidden": [], "image": None}
         x = torch.tensor(cells.matrix(cells.sample(cells.select(table, learned, ()), learned), learned))
         x, size = (x - learned["origin"]).nan_to_num() / math.sqrt(len(x)), learned["latent_dim"]
         _, sds, directions = torch.svd_lowrank(x, min(size + 10, *x.shape))
