@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+import pytorch_lightning as pl
 import torch
 from scipy import linalg, sparse, stats
 from torch import nn
@@ -191,6 +192,7 @@ def test_a_mixtures_encoder_finds_the_clusters(estimator):
         (VAE(likelihood="categorical"), pd.DataFrame(np.array(list("abc"))[np.digitize(X, [9, 11])]), {}),
         (VAE(network="conv"), INK, {"free_bits": 0.05}),
         (DiscreteVAE(), INK, {}),
+        (DiscreteVAE(3), X, {}),
         (DiscreteVAE(4, categories=5), INK, {"objective": "iwae", "draws": 4}),
     ],
 )
@@ -214,6 +216,17 @@ def test_colour_images_are_convolved_and_drawn(shape, tmp_path):
         "reconstructions",
         "samples",
     }
+
+
+def test_a_small_discrete_code_is_reconstructed_exactly():
+    fitted = bbvi.fit(DiscreteVAE(2), ink := INK.reshape(-1, 64), max_steps=30)
+    with torch.no_grad():
+        logits = fitted.model.origin + fitted.model.decoder(
+            torch.cartesian_prod(*[torch.tensor([-1.0, 1])] * 2)
+        )
+    joint = Bernoulli(logits=logits).log_prob(torch.tensor(ink[:5, None]).float()).sum(2) - math.log(4)
+    torch.testing.assert_close(fitted.score(ink[:5]), joint.logsumexp(1))
+    torch.testing.assert_close(fitted.reconstruct(ink[:5]), joint.softmax(1) @ logits.sigmoid())
 
 
 def test_the_logged_elbo_is_the_true_bound_whatever_is_trained():
@@ -260,6 +273,35 @@ def test_own_networks_train_and_load(tmp_path):
     assert bbvi.load(tmp_path, encoder=encoder, decoder=decoder).predict(X[:5]).equals(fitted.predict(X[:5]))
     with pytest.raises(ValueError, match="custom encoder"):
         bbvi.load(tmp_path, decoder=decoder)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "settings"),
+    [
+        (VAE(hidden=512), INK[:60], {"validation": 0.5}),
+        (hierarchy, {"y": X[:30, 0]}, {"observed": "y", "max_steps": 260}),
+    ],
+)
+def test_a_run_killed_after_its_checks_began_resumes_bit_identically(model, data, settings, tmp_path):
+    class Kill(pl.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if module.steps == 255:
+                raise TimeoutError
+
+    settings = {**settings, "family": "encoder", "report": False}
+    whole = bbvi.fit(model, data, **settings)
+    with pytest.raises(TimeoutError):
+        bbvi.fit(
+            model,
+            data,
+            **settings,
+            output_dir=tmp_path / "a",
+            checkpoint_every_steps=250,
+            trainer={"callbacks": [Kill()]},
+        )
+    resumed = bbvi.fit(model, data, **settings, resume=tmp_path / "a")
+    assert resumed.metrics["resumed_from_step"] == 250
+    assert (resumed.elbo, resumed.history) == (whole.elbo, whole.history)
 
 
 def test_a_users_loader_picks_the_rows():
@@ -332,6 +374,7 @@ def test_a_step_never_reads_a_value_from_the_device():
         (DiscreteVAE(), X, {"estimator": "reparam"}, "cannot differentiate"),
         (DiscreteVAE(), X, {"draws": 1}, "at least 2"),
         (bbvi.models.GLM(target="x1"), X, {"family": "encoder"}, "declares none"),
+        (bbvi.models.LDA(2), COUNTS, {"family": "encoder"}, "sparse rows"),
         (GaussianMixture(), X, {"free_bits": 1}, "no effect"),
     ],
 )

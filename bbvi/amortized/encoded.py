@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -48,9 +49,14 @@ class Inferred(NamedTuple):
 
     def expected(self, values: list[Tensor]) -> Tensor:
         """The importance-weighted mean of a value that each part has for each of its draws and rows."""
-        weights = self.log_ratios.softmax(0)
-        stacked = torch.cat(values).unflatten(0, weights.shape)
-        return torch.einsum("sn,sn...->n...", weights, stacked.to(weights.dtype))
+        by_part = self.log_ratios.softmax(0).chunk(len(self.parts))
+        weights = torch.cat(
+            [(w * part.conditional).flatten() for w, part in zip(by_part, self.parts, strict=True)]
+        )
+        weights = weights.view(-1, self.batch.size)
+        return torch.einsum(
+            "sn,sn...->n...", weights, torch.cat(values).unflatten(0, weights.shape).to(weights)
+        )
 
 
 class Encoded(Pool):
@@ -77,6 +83,7 @@ class Encoded(Pool):
         groups = math.gcd(draws, GLOBAL_DRAWS) if self.known(0) else 1
         with scope(guide.model.dtype):
             terms = self._terms(data, self.summable if summing else [])
+        draws = draws if terms.drawn else groups
         cells = (len(guide.encoder.centre) + 64) * draws * terms.combinations
         for batch in data.chunks(math.ceil(CHUNK_CELLS / cells), sharded=False):
             with scope(guide.model.dtype), quick_products(), torch.no_grad():
@@ -132,7 +139,7 @@ class Encoded(Pool):
             factors = self.factors(batch, data)
             drawn = [site for site in guide.encoder.sites if site.name not in self.summable]
             inputs = {site.name: draw(site, factors[site.name], count, random) for site in drawn}
-            values = joint(inputs, batch, known={k: v.cpu() for k, v in known.items()}, record=random).values
+            values = values_at(joint, inputs, batch, {k: v.cpu() for k, v in known.items()}, random)
         return {name: value.expand(count, *value.shape[1:]).to(device) for name, value in values.items()}
 
     def _terms(self, data: Dataset, summed: list[str]) -> RowTerms:
@@ -181,6 +188,13 @@ class Encoded(Pool):
             guide.build(len(snapshot["weights"]["centre"]))
             guide.encoder.eval().load_state_dict(snapshot["weights"])
             return cls(snapshot["draws"], snapshot["count"], guide, snapshot["summable"])
+
+
+def values_at(joint: Joint, inputs: Values, batch: Batch, known: Values, random: torch.Generator) -> Values:
+    """The latents on their own scales, for many draws of their inputs."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return joint(inputs, batch, known=known, record=random).values
 
 
 def _keys(batch: Batch, data: Dataset) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from bbvi import distributed, objectives
 from bbvi.amortized.bound import Bound
-from bbvi.amortized.encoded import Encoded
+from bbvi.amortized.encoded import Encoded, values_at
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.data.dataset import Batch, Dataset
@@ -113,7 +113,7 @@ def _approximation(bound: Bound, joint: Joint, data: Dataset, summable: list[str
     for _ in range(POOL_DRAWS // POOL_CHUNK if with_locals or bound.layout.size else 0):
         inputs = bound.globals(POOL_CHUNK, random)[0]
         inputs |= {site.name: draw(site, factors[site.name], POOL_CHUNK, random) for site in local_sites}
-        values = joint(inputs, batch, record=random).values
+        values = values_at(joint, inputs, batch, {}, random)
         parts.append(
             {name: value for name, value in values.items() if with_locals or not guide.sites[name].local}
         )

@@ -28,6 +28,12 @@ def check(joint: Joint, settings: Settings) -> None:
         )
     if not any(site.local for site in sites):
         raise InputError("family=encoder is for models with local latents, and this one declares none.")
+    if not all(
+        torch.is_tensor(value) for name, value in joint.probe.items() if name not in joint.data.constants
+    ):
+        raise InputError(
+            "family=encoder cannot read this model's sparse rows; use family=auto, or model=vae."
+        )
     if not joint.rows_independent:
         raise InputError("family=encoder needs rows that do not depend on each other; use family=auto.")
     for site in sites:

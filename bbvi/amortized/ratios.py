@@ -37,7 +37,8 @@ class Ratios:
     paths: list[Tensor]  # the reparameterized draws
     scored_log_q: Tensor | None  # of the other draws, with its gradient
     imitation: Any  # E[log q] of the summed-out locals under their exact conditional, for each row
-    values: Values  # with draws and rows on one axis, as in ``output``
+    conditional: Any  # of the summed-out locals, with their combinations on a further, first axis
+    values: Values  # with combinations, draws and rows on one axis, as in ``output``
     output: Any
 
     @property
@@ -100,6 +101,7 @@ class RowTerms:
             prior = 0.0 if self.summed else run.local_priors[site.name].view(shape[1:])
             divergences[site.name] = (log_q - prior)[..., None]
         imitation: Any = 0.0
+        conditional: Any = 1.0
         if self.summed:
             joint = likelihood + sum(run.local_priors.values()).view(shape)  # type: ignore[union-attr]
             conditional = joint.detach().softmax(0)
@@ -111,7 +113,17 @@ class RowTerms:
                 )
         shared = sum([*run.priors.values(), *run.factors])
         log_q = sum(scored[1:], scored[0]) if scored else None  # type: ignore[assignment]
-        return Ratios(likelihood.squeeze(0), divergences, shared, paths, log_q, imitation, run.values, output)
+        return Ratios(
+            likelihood.squeeze(0),
+            divergences,
+            shared,
+            paths,
+            log_q,
+            imitation,
+            conditional,
+            run.values,
+            output,
+        )
 
     def _repeated(self, batch: Batch, times: int) -> Batch:
         if times == 1:

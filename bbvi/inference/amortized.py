@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -228,6 +228,7 @@ class Amortized(Inference):
         if not (due and self.guide.autoencoder):
             return {}
         rows = self.watched.batch(self.watched.random_rows(PICTURE_ROWS, 0))
-        values = self.bound(rows, 1, generator(0), analytic=True).ratios.values
+        drawing = replace(self.bound, terms=replace(self.terms, summed=()))
+        values = drawing(rows, 1, generator(0), analytic=True).ratios.values
         with seeded(0):
             return self.guide.autoencoder.pictures(rows, values)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
+from pytorch_lightning.loggers.logger import DummyLogger
 
 import bbvi
 from bbvi.data.dataset import Dataset
@@ -66,27 +67,43 @@ def _row(job: str, tool: str, epochs: int, seconds: float, elbo: float) -> dict:
     return {"job": job, "tool": tool, **figures}
 
 
-class _Clock(pl.Callback):
-    """With a callback, Lightning goes through its whole loop for every step."""
+class _Clock(DummyLogger):
+    """Notes when each step's curves arrive."""
 
-    def on_train_start(self, *_) -> None:
-        self.start = time.perf_counter()
+    def __init__(self) -> None:
+        super().__init__()
+        self.times: dict[int, float] = {}
 
-    def on_train_end(self, *_) -> None:
-        self.seconds = time.perf_counter() - self.start
+    def log_metrics(self, metrics: dict, step: int) -> None:
+        self.times.setdefault(step, time.perf_counter())
+
+
+def _through_lightning(x: np.ndarray, steps: int, callbacks: list) -> float:
+    trainer = {"logger": (clock := _Clock()), "callbacks": callbacks}
+    bbvi.fit(VAE(LATENTS, HIDDEN), x, max_steps=steps, trainer=trainer)
+    last = max(step for step in clock.times if step < steps - 1)
+    return (clock.times[last] - clock.times[0]) / last
+
+
+def _in_a_loop(x: np.ndarray, steps: int) -> float:
+    module = bbvi.ELBOModule(VAE(LATENTS, HIDDEN), x)
+    with scope(module.model.dtype):
+        inference = Amortized(
+            module.model, Dataset(module.table, module.model), Settings(max_steps=2 * steps)
+        )
+        inference.begin()
+        inference.step(0)
+        return timed(list, map(inference.step, range(1, steps)))[1] / (steps - 1)
 
 
 def _overhead(x: np.ndarray, steps: int) -> list[dict]:
-    times: dict[str, list[float]] = {"bbvi, through Lightning": [], "the same steps in a loop": []}
-    for _ in range(3):
-        trainer = {"callbacks": [clock := _Clock()]}
-        fitted = bbvi.fit(VAE(LATENTS, HIDDEN), x, max_steps=steps, trainer=trainer)
-        with scope(fitted.model.dtype):
-            inference = Amortized(
-                fitted.model, Dataset(fitted.data.table, fitted.model), Settings(max_steps=steps)
-            )
-            inference.begin()
-            looped = timed(list, map(inference.step, range(steps)))[1]
-        for found, seconds in zip(times.values(), (clock.seconds, looped), strict=True):
-            found.append(seconds / steps)
-    return [{"job": "one step", "tool": tool, "seconds": min(found)} for tool, found in times.items()]
+    """With a user's callback, Lightning goes through its whole loop for every step."""
+    ways = {
+        "bbvi": lambda: _through_lightning(x, steps, []),
+        "bbvi, with a callback": lambda: _through_lightning(x, steps, [pl.Callback()]),
+        "the same steps in a loop": lambda: _in_a_loop(x, steps),
+    }
+    times = np.min([[way() for way in ways.values()] for _ in range(3)], 0)
+    return [
+        {"job": "one step", "tool": tool, "seconds": t} for tool, t in zip(ways, times.tolist(), strict=True)
+    ]

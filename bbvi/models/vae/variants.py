@@ -112,7 +112,8 @@ class PPCA(VAE):
         x = torch.tensor(cells.matrix(cells.sample(cells.select(table, learned, ()), learned), learned))
         x, size = (x - learned["origin"]).nan_to_num() / math.sqrt(len(x)), learned["latent_dim"]
         _, sds, directions = torch.svd_lowrank(x, min(size + 10, *x.shape))
-        rest = (x.square().sum() - sds[:size].square().sum()) / max(1, x.shape[1] - size)
+        explained = min(size, x.shape[1] - 1)
+        rest = (x.square().sum() - sds[:explained].square().sum()) / (x.shape[1] - explained)
         learned["noise"] = max(rest.clamp(min=0).sqrt().item(), 1e-3 * learned["gain"].mean().item())
         axes = {"directions": directions[:, :size], "sds": sds[:size].clamp(min=learned["noise"])}
         return learned | axes | {"gain": torch.tensor(learned["noise"])}
