@@ -74,8 +74,8 @@ def _soften_walls(estimate: Estimate) -> None:
 class Estimator:
     """Score function for discrete factors and for the continuous latents named; else reparameterization.
 
-    By Stein's identity, (1 − f)·∇log q has the mean of ∇log p, and its covariance with the noise, where f is the
-    centred log ratio. Every update can thus take either gradient. A local's f is its own row's term alone.
+    By Stein's identity (1 − f)·∇log q, with f the centred log ratio, has the mean of ∇log p and its
+    covariance with the noise. Every update can thus take either gradient. A local's f is its own row's term.
     """
 
     target: Target
@@ -133,6 +133,7 @@ class Estimator:
             )
             estimate.logit_gradients[name] = sums / len(labels)
 
+    @torch.no_grad()
     def jumps(self, family: Family, noise: Noise) -> set[str]:
         """The latents along which the two estimators disagree, as they do across a discontinuity."""
         layout, estimate = self.target.layout, self(family, noise)

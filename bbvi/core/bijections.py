@@ -96,7 +96,8 @@ class Triangle(Transform):
 
     def _inverse(self, y: Tensor) -> Tensor:
         side = y.shape[-1]
-        entries = y[..., *_cells(side, y.device)]
+        rows, columns = _cells(side, y.device)
+        entries = y[..., rows, columns]
         return torch.cat([entries[..., :side].log(), entries[..., side:]], -1) if self.positive else entries
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:

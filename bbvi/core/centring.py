@@ -24,6 +24,7 @@ class Pull(NamedTuple):
 
     precision: Tensor
     shift: Tensor
+    links: dict[str, Tensor]  # by earlier latent: the shift falls by link @ its u
 
 
 class Placement(NamedTuple):
@@ -33,24 +34,26 @@ class Placement(NamedTuple):
     scale: Tensor
     joint: bool = False
 
-    def apply(self, e: Tensor, pull: Pull | None) -> tuple[Tensor, Tensor]:
-        """u, and the log Jacobian by element."""
+    def apply(self, e: Tensor, pull: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+        """u, and the log Jacobian by element, under a pull of (precision, shift)."""
         if self.joint:
             return self._apply_joint(e, pull)
         loc, scale = self.loc, self.scale
         if pull is not None:
-            scale = scale * (1 + pull.precision * scale.square()).rsqrt()
-            loc = loc + scale.square() * (pull.shift - pull.precision * loc)
+            precision, shift = pull
+            scale = scale * (1 + precision * scale.square()).rsqrt()
+            loc = loc + scale.square() * (shift - precision * loc)
         return loc + scale * e, scale.log().expand_as(e)
 
-    def _apply_joint(self, e: Tensor, pull: Pull | None) -> tuple[Tensor, Tensor]:
+    def _apply_joint(self, e: Tensor, pull: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
         factor, column = self.scale, e.unsqueeze(-1)
         log_jacobian = factor.diagonal(dim1=-2, dim2=-1).log()
         if pull is not None:
+            precision, shift = pull
             root = torch.linalg.cholesky(
-                torch.eye(e.shape[-1]) + factor.mT @ (pull.precision.unsqueeze(-1) * factor)
+                torch.eye(e.shape[-1]) + factor.mT @ (precision.unsqueeze(-1) * factor)
             )
-            force = factor.mT @ (pull.shift - pull.precision * self.loc).unsqueeze(-1)
+            force = factor.mT @ (shift - precision * self.loc).unsqueeze(-1)
             column = column + torch.linalg.solve_triangular(root, force, upper=False)
             column = torch.linalg.solve_triangular(root.mT, column, upper=True)
             log_jacobian = log_jacobian - root.diagonal(dim1=-2, dim2=-1).log()

@@ -32,9 +32,10 @@ def check_data(joint: Joint) -> None:
         check_parameters(found.output, "What the model returns", settled=False)
         for row in impossible_rows(found.output, batch, observed)[:1].tolist():
             value = batch[observed][row]  # type: ignore[index]
+            shown = value.tolist() if value.numel() < 9 else "a value"
             raise InputError(
-                f"Row {_number(data, batch, row)} of {observed!r} is {value.tolist() if value.numel() < 9 else 'a value'}, "
-                f"outside the support of {type(found.output).__name__}: {found.output.support}."
+                f"Row {_number(data, batch, row)} of {observed!r} has {shown}, outside the support of "
+                f"{type(found.output).__name__}: {found.output.support}."
             )
 
 

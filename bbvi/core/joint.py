@@ -38,7 +38,7 @@ class Terms(NamedTuple):
     local_prior: Tensor
     likelihood: Tensor  # with summed-out locals, the whole of a row's term
     values: Values  # the latents, if recorded
-    unconstrained: Values  # re-centred latents before their bijections, if recorded
+    placed: Values  # each re-centred latent's u and log du/de on a last axis, if recorded
 
 
 class Joint:
@@ -162,7 +162,7 @@ class Joint:
             _total(run.local_priors.values(), (batch.size,)),
             _total(run.local_factors, (batch.size,)),
             run.values if record else {},
-            run.unconstrained if record else {},
+            {name: torch.stack(pair, -1) for name, pair in run.placed.items()} if record else {},
         )
 
     def _map(self, function: Callable[..., Terms], *arguments: Any) -> Terms:

@@ -16,7 +16,7 @@ WIDEST_BLOCK = 16
 
 
 class Layout:
-    """The order is: ordinary globals, each set of group effects from small to large, then the locals row by row."""
+    """Ordinary globals, then each set of group effects from small to large, then the locals row by row."""
 
     def __init__(self, sites: Iterable[Site], rows: int) -> None:
         continuous = [site for site in sites if not site.categories]

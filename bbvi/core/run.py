@@ -31,7 +31,7 @@ class Run:
     nudges: Values  # added to a latent after its prior is scored, to probe what the rest makes of it
     known: Values  # latents held at these values, whose priors do not count
     values: Values = field(default_factory=dict)
-    unconstrained: Values = field(default_factory=dict)
+    placed: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     priors: Values = field(default_factory=dict)
     local_priors: Values = field(default_factory=dict)
     factors: list[Tensor] = field(default_factory=list)
@@ -62,12 +62,9 @@ class Run:
             return _summed(log_prob(prior, self.values[name]), keep)
         terms = []
         if site.recentred and (place := placement(prior)):
-            pull = self.pulls.get(name)
-            if pull is not None and site.local:
-                pull = Pull(*(part[self.batch.rows] for part in pull))
-            free, log_jacobian = place.apply(free, pull)
+            free, log_jacobian = place.apply(free, self._pull(site))
             terms.append(log_jacobian)
-            self.unconstrained[name] = free
+            self.placed[name] = free, log_jacobian
         transform = bijection(prior)
         value = transform(free)
         if value.shape != shape:
@@ -76,6 +73,13 @@ class Run:
             terms.append(transform.log_abs_det_jacobian(free, value))
         self.values[name] = transform(free + self.nudges[name]) if name in self.nudges else value
         return sum((_summed(term, keep) for term in terms), _summed(log_prob(prior, value), keep))
+
+    def _pull(self, site: Site) -> tuple[Tensor, Tensor] | None:
+        if (pull := self.pulls.get(site.name)) is None:
+            return None
+        rows = self.batch.rows if site.local else ...
+        ties = (link[rows] @ self.placed[parent][0].flatten() for parent, link in pull.links.items())
+        return pull.precision[rows], pull.shift[rows] - sum(ties)
 
 
 def _summed(term: Tensor, keep: int) -> Tensor:

@@ -123,8 +123,8 @@ class Trace:
             transform = bijection(prior)
         except NotImplementedError:
             raise InputError(
-                f"Latent {name!r} has a {type(elementary(prior)).__name__} prior, which is neither continuous "
-                "nor finite. For a count, use a Categorical over as many values as matter."
+                f"Latent {name!r} has a {type(elementary(prior)).__name__} prior, which is neither "
+                "continuous nor finite. For a count, use a Categorical over as many values as matter."
             ) from None
         place = placement(prior)
         depends = place is not None and (place.loc.requires_grad or place.scale.requires_grad)

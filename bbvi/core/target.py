@@ -35,7 +35,7 @@ class Evaluation:
     gradient: Tensor | None = None  # of their sum, with respect to the points (or the nudges)
     rows: Tensor | None = None  # each row's term
     values: Values = field(default_factory=dict)
-    unconstrained: Values = field(default_factory=dict)
+    placed: Values = field(default_factory=dict)
 
     def log_ratios(self, log_q: Tensor) -> Tensor:
         """log p(x, z) − log q(z)."""
@@ -80,6 +80,11 @@ class Target:
         self.sharded = 1 < distributed.processes() <= len(data) and not joint.coupled
         chunk_elements = self.elements * self.batch_size // len(data) + 1
         self._draws = max(1, CHUNK_ELEMENTS[self._kind] // chunk_elements)
+
+    @property
+    def exchangeable(self) -> bool:
+        """Whether any rows can stand in for all: they are independent, and q has no part for each."""
+        return not (self.layout.locals or any(site.local for site in self.discrete) or self.joint.coupled)
 
     def alone(self) -> Target:
         """The same target, worked out by this process without the others."""
@@ -190,7 +195,7 @@ class Target:
         result.likelihood[draws] += likelihood.detach()
         if result.rows is not None:
             result.rows[draws, batch.rows] = weight * rows.detach()
-        for store, found in ((result.values, terms.values), (result.unconstrained, terms.unconstrained)):
+        for store, found in ((result.values, terms.values), (result.placed, terms.placed)):
             for name, value in found.items():
                 shape = (len(self.data), *value.shape[2:]) if sites[name].local else value.shape[1:]
                 if name not in store:

@@ -32,14 +32,17 @@ class Encoding(Protocol):
     """What a model says about its data."""
 
     dtype: torch.dtype
-    levels: dict[str, list[str]]
 
+    @property
+    def levels(self) -> dict[str, list[str]]: ...
     def usable(self, table: Table) -> np.ndarray: ...
     def encode(self, table: Table) -> dict[str, Any]: ...
 
 
 class Dataset:
     """The rows of ``table`` that a model can use, numbered from 0; ``kept`` maps them back."""
+
+    _order: tuple[Any, np.ndarray]  # which epoch, and its rows
 
     def __init__(self, table: Table, encoding: Encoding, device: torch.device = CPU) -> None:
         self.table, self.encoding, self.device = table, encoding, device
@@ -114,7 +117,7 @@ class Dataset:
 
     def _keep(self, kept: np.ndarray | None) -> None:
         self.kept = kept
-        self._order: tuple[Any, np.ndarray] = None, np.empty(0)
+        self._order = None, np.empty(0)
         self._held = None
         if len(self):
             first = self._encode(slice(0, 1))

@@ -40,6 +40,8 @@ class Table:
     def find(self, name: str) -> str:
         """The column that ``name`` means, despite case, spaces and underscores; it is fit for use."""
         name = str(name)
+        if name in self.columns and name not in self.faults:
+            return name
         folded = {column: fold(column) for column in [*self.columns, *self.faults]}
         matches = [name] if name in folded else [c for c in folded if folded[c] == fold(name)]
         if len(matches) > 1:

@@ -21,6 +21,7 @@ from bbvi.families.family import Family, Noise
 
 QUARTER_TURN = 1.6  # the length of trajectory that makes a standard normal forget its start
 DIVERGENCE = 50.0  # nats of energy error
+PLAIN_DIMENSIONS = 20  # in many more, plain steps are rarely accepted
 MOST_RELABELLINGS = 12  # in an iteration
 
 
@@ -33,7 +34,7 @@ class State(NamedTuple):
 
 
 class Chains:
-    """Where the density is not ``smooth``, no step is short enough to be always accepted, so they stay long."""
+    """Unless the density is ``smooth``, no step is short enough to be always accepted, so they stay long."""
 
     def __init__(
         self,
@@ -77,14 +78,20 @@ class Chains:
         leaps = min(self.most_leaps, math.ceil(self.length / self.step))
         # Steps vary from chain to chain, and a few are short enough to enter a funnel's neck.
         step = self.step * 1.4 * torch.rand(len(state.noise), 1, generator=self.random).sqrt()
-        cos, sin = step.cos(), step.sin()
+        # Far out in a heavy tail the Gaussian is a poor guide, so some chains take plain leapfrog steps.
+        plain_share = min(0.5, PLAIN_DIMENSIONS / state.noise.shape[1])
+        plain = (torch.rand(step.shape, generator=self.random) < plain_share).to(step.dtype)
+        cos, sin = step.cos().lerp(torch.ones_like(step), plain), step.sin().lerp(step, plain)
         velocity = torch.randn(state.noise.shape, generator=self.random)
         before = _energy(state, velocity)
         for leap in range(leaps):
-            velocity = velocity + step / 2 * state.force
-            noise, velocity = cos * state.noise + sin * velocity, cos * velocity - sin * state.noise
+            velocity = velocity + step / 2 * (state.force - plain * state.noise)
+            noise, velocity = (
+                cos * state.noise + sin * velocity,
+                cos * velocity - (1 - plain) * sin * state.noise,
+            )
             state = self._at(noise, state.labels, record=leap == leaps - 1)
-            velocity = velocity + step / 2 * state.force
+            velocity = velocity + step / 2 * (state.force - plain * state.noise)
         error = _energy(state, velocity) - before
         accepted = self._offer(state, error)
         # An impossible point is a wall, not a divergence.

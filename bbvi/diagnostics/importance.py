@@ -15,8 +15,6 @@ from bbvi.diagnostics.psis import smoothed_weights
 from bbvi.estimators import log_ratios
 from bbvi.families.family import Family
 
-PLAIN_MARGIN = 4  # moments are matched only with so many draws that this does not distort them
-
 
 @dataclass
 class Importance:
@@ -43,7 +41,7 @@ class Importance:
 
 
 def weigh(target: Target, family: Family, count: int, random: torch.Generator) -> Importance:
-    noise = family.noise(count, random, margin=PLAIN_MARGIN)
+    noise = family.noise(count, random)
     with torch.no_grad():
         estimate = log_ratios(target, family, noise, Request(record=random, isolate=True))
     usable = estimate.log_ratios.isfinite()

@@ -71,7 +71,7 @@ def heavy_tailed(draws: Tensor) -> bool:
         return False
     squares = (draws - draws.mean(0)).reshape(len(draws), -1).square()
     share = squares.topk(len(draws) // 100, dim=0).values.sum(0) / squares.sum(0)
-    return bool(share.nan_to_num(0.0).max() > 0.42)
+    return bool(share.nan_to_num(0.0).max() > 0.36)
 
 
 def ranked(draws: Tensor) -> Tensor:

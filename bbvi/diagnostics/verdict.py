@@ -12,7 +12,7 @@ from bbvi.approximation import Pool
 from bbvi.core.latent import Values
 from bbvi.core.target import Request, Target
 from bbvi.diagnostics.chains import Chains
-from bbvi.diagnostics.importance import PLAIN_MARGIN, Importance, weigh
+from bbvi.diagnostics.importance import Importance, weigh
 from bbvi.diagnostics.moments import bridge, columns, distance, heavy_tailed, mixing, ranked, weighting_error
 from bbvi.families.family import Family
 from bbvi.torch_state import generator, scope
@@ -57,7 +57,8 @@ class Examiner:
         """Without ``correct`` the draws stay q's, and chains only check weights that look good enough."""
         labels = sum(logits[..., 0].numel() for logits in self.family.logits.values())
         can_move = labels <= MOST_LABELS and labels + self.target.layout.size > 0
-        for wanted in (FIRST_DRAWS, MOST_DRAWS):
+        matched = 8 * self.family.frame.structure.widest  # draws from which noise has exact variances
+        for wanted in sorted({max(FIRST_DRAWS, matched), max(MOST_DRAWS, matched)}):
             count = self.target.affordable(WEIGHING_BUDGET, FEWEST_DRAWS, min(wanted, self.room))
             importance = weigh(self.target, self.family, count, self.random)
             weighed, precise = self._judge(importance)
@@ -125,7 +126,7 @@ class Examiner:
             stride = math.ceil(ratios.numel() / max(count, min(2 * MOST_DRAWS, self.room)))
             draws = {name: value.flip(0)[::stride].flatten(0, 1) for name, value in values.items()}
             pool, error = Pool(draws, _even(ratios[::stride].numel())), found.error
-            # Costly chains are few. If q is within their noise, an even blend halves both its bias and that noise.
+            # Costly chains are few. If q is within their noise, a blend halves both its bias and that noise.
             if (
                 blend
                 and cost > 4 * CHAIN_STEP_BUDGET
@@ -183,7 +184,7 @@ class Examiner:
             if not self._needs_rows:
                 target = Target(target.joint, target.data.subset(target.data.random_rows(3, 0)), [])
             random = generator(self.seed, 3, seed)
-            draws = self.family.draw(self.family.noise(count, random, margin=PLAIN_MARGIN))
+            draws = self.family.draw(self.family.noise(count, random))
             found = target.alone()(draws.points, draws.labels, Request(record=random, isolate=True))
             usable = (found.prior + found.likelihood).isfinite()
             return Pool({name: v[usable] for name, v in found.values.items()}, _even(int(usable.sum())))

@@ -41,12 +41,27 @@ class Family:
     def frame(self) -> Gaussian:
         return self.continuous if isinstance(self.continuous, Gaussian) else self.continuous.frame
 
-    def noise(self, count: int, random: torch.Generator, *, margin: float = 1.0) -> Noise:
-        """Antithetic noise; its moments are made exact if there are ``margin`` times the pairs that takes."""
-        half = _normal(math.ceil(count / 2), len(self.frame.loc), random)
-        if len(half) > margin * max(self.frame.structure.least_pairs, 3):
-            half = _matched(half, self.frame.structure)
-        normal = torch.cat([half, -half])
+    def noise(self, count: int, random: torch.Generator, *, matched: bool = True) -> Noise:
+        """Antithetic pairs; if ``matched``, with exact variances when enough pairs make that harmless."""
+        half, structure = _normal(math.ceil(count / 2), len(self.frame.loc), random), self.frame.structure
+        if matched and len(half) >= max(4 * structure.widest, 16):
+            half = _matched(half, structure)
+        return self._with_uniforms(torch.cat([half, -half]), random)
+
+    def fixed_noise(self, count: int, random: torch.Generator) -> Noise:
+        """Noise to optimise on, whose first two moments are exact.
+
+        The head is mirrored against the tail. Otherwise it would correlate by chance with each of many
+        blocks, and together they would press it into their service.
+        """
+        structure = self.frame.structure
+        distinct = max(math.ceil(count / structure.mirrors), structure.widest + 1)
+        half = _matched(_normal(distinct, len(self.frame.loc), random), structure)
+        if structure.mirrors == 4:
+            half = torch.cat([half, torch.cat([-half[:, : structure.dense], half[:, structure.dense :]], 1)])
+        return self._with_uniforms(torch.cat([half, -half]), random)
+
+    def _with_uniforms(self, normal: Tensor, random: torch.Generator) -> Noise:
         shapes = {name: (len(normal), *logits.shape[:-1]) for name, logits in self.logits.items()}
         return Noise(normal, {name: torch.rand(shape, generator=random) for name, shape in shapes.items()})
 
@@ -73,14 +88,10 @@ def _normal(count: int, size: int, random: torch.Generator) -> Tensor:
 
 
 def _matched(noise: Tensor, structure: Structure) -> Tensor:
-    """Noise whose sample covariance is exactly I in the head, in each block, and between the two."""
+    """Noise whose second moments are exactly I in the head and in each block."""
     head, runs = structure.split(noise)
-    head = _whitened(head)
-    parts = [head]
-    for run in runs:
-        run = run - (head @ (head.T @ run.flatten(1)) / len(head)).view_as(run)
-        parts.append(_whitened(run.transpose(0, 1)).transpose(0, 1).flatten(1))
-    return torch.cat(parts, 1)
+    blocks = (_whitened(run.transpose(0, 1)).transpose(0, 1).flatten(1) for run in runs)
+    return torch.cat([_whitened(head), *blocks], 1)
 
 
 def _whitened(noise: Tensor) -> Tensor:

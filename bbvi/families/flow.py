@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from bbvi.families.gaussian import Gaussian
 from bbvi.families.refinement import Refinement
+from bbvi.settings import Settings
 
 HIDDEN = 32
 BINS = 8
 
 
 class Flow(Refinement):
-    """A spline on each coordinate for skew and tails, then two inverse autoregressive layers (Kingma et al. 2016).
+    """A spline on each coordinate for skew and tails, then two inverse autoregressive layers.
 
-    It starts as the identity, so it starts as good as the frame.
+    Those are from Kingma et al. (2016). It starts as the identity, so it starts as good as the frame.
     """
 
-    def __init__(self, frame: Gaussian) -> None:
-        super().__init__(frame)
+    name, step_size, overfits = "flow", 0.005, True
+
+    def __init__(self, frame: Gaussian, settings: Settings) -> None:
+        super().__init__(frame, settings)
         # Importing zuko turns torch's argument checks off; the enclosing `scope` puts them back.
         from zuko.flows import ElementWiseTransform, MaskedAutoregressiveTransform
         from zuko.transforms import MonotonicRQSTransform
@@ -33,8 +38,9 @@ class Flow(Refinement):
             for order in (torch.arange(size), torch.arange(size).flip(0))
         ]
         self.layers = nn.ModuleList([spline, *layers])
-        for layer in self.layers:
-            for parameter in (layer.hyper[-1] if hasattr(layer, "hyper") else layer).parameters():
+        ends: list[Any] = [spline, *(getattr(layer, "hyper", [layer])[-1] for layer in layers)]
+        for end in ends:
+            for parameter in end.parameters():
                 nn.init.zeros_(parameter)
 
     def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
 class Structure(NamedTuple):
-    """``dense`` coordinates with a full covariance, then runs of (count, width) blocks conditional on them."""
+    """``dense`` coordinates with a full covariance, then runs of (count, width) blocks given them."""
 
     dense: int
     blocks: list[tuple[int, int]]
 
     @property
-    def least_pairs(self) -> int:
-        """Antithetic pairs below which noise cannot have an identity covariance where q needs it."""
-        return self.dense + max((width for _, width in self.blocks), default=0)
+    def widest(self) -> int:
+        """Noise needs more distinct draws than this to have an identity covariance where q needs it."""
+        return max([self.dense, *(width for _, width in self.blocks)])
+
+    @property
+    def mirrors(self) -> int:
+        """The copies of each fixed draw: the head and the tail change sign separately."""
+        return 4 if self.dense and self.blocks else 2
 
     def split(self, vectors: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The last axis as the head, and each run of the tail with shape (..., count, width)."""
@@ -121,9 +126,6 @@ class Gaussian:
         """The tail of each row after ``operation(blocks, run)`` on each run."""
         pairs = zip(self.blocks, self.structure.split(vectors)[1], strict=True)
         return torch.cat([vectors[:, :0], *(operation(block, run).flatten(1) for block, run in pairs)], 1)
-
-    def snapshot(self) -> dict[str, Any]:
-        return dict(vars(self))
 
 
 def _product(blocks: Tensor, run: Tensor) -> Tensor:

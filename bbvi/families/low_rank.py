@@ -7,8 +7,11 @@ import math
 import torch
 from torch import Tensor, nn
 
+from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian
 from bbvi.families.refinement import Refinement
+from bbvi.settings import Settings
+from bbvi.torch_state import generator
 
 POWER_ITERATIONS = 6
 
@@ -20,8 +23,12 @@ class LowRank(Refinement):
     frame's conditional sds, the mean-field optimum for a Gaussian, and W at the frame's widest directions.
     """
 
-    def __init__(self, frame: Gaussian, noise: Tensor, rank: int) -> None:
-        super().__init__(frame)
+    name, default_rank = "low_rank", 5
+
+    def __init__(self, frame: Gaussian, settings: Settings) -> None:
+        super().__init__(frame, settings)
+        rank = settings.rank or self.default_rank
+        noise = Family(frame, {}).fixed_noise(32, generator(settings.seed)).normal
         self.separates_rows = rank == 0
         sd = frame.score(noise).square().mean(0).rsqrt()
         directions = torch.randn(min(rank, len(sd)), len(sd))
@@ -44,3 +51,7 @@ class LowRank(Refinement):
 
     def _capacitance(self) -> Tensor:
         return torch.eye(self.factor.shape[1]) + self.factor.T @ self.factor
+
+
+class MeanField(LowRank):
+    name, default_rank = "mean_field", 0

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from bbvi.families.gaussian import Gaussian
+from bbvi.settings import Settings
 
 
 class Refinement(nn.Module):
     """A map from standard normal noise to points. Near the optimum its parameters have unit curvature."""
 
-    def __init__(self, frame: Gaussian) -> None:
+    name: ClassVar[str]  # as in family=NAME
+    step_size = 0.05  # for Adam
+    overfits = False  # whether it needs fresh draws at every step
+
+    def __init__(self, frame: Gaussian, settings: Settings) -> None:
         super().__init__()
         self.frame, self.separates_rows = frame, frame.separates_rows
 
@@ -29,8 +35,10 @@ class Refinement(nn.Module):
 class Adjusted(Refinement):
     """Any Gaussian of the frame's own structure."""
 
-    def __init__(self, frame: Gaussian) -> None:
-        super().__init__(frame)
+    name = "adjusted"
+
+    def __init__(self, frame: Gaussian, settings: Settings) -> None:
+        super().__init__(frame, settings)
         self.loc = nn.Parameter(torch.zeros_like(frame.loc))
         self.coupling = nn.Parameter(torch.zeros_like(frame.coupling))
         self.scales = nn.ParameterList(torch.zeros(scale.shape) for scale in [frame.scale, *frame.blocks])

@@ -42,7 +42,7 @@ def conditional_locals(
         for site in sites:
             if not site.categories:
                 inputs[site.name] = inputs[site.name] + torch.randn(inputs[site.name].shape, generator=random)
-        current = terms(inputs) if sites else None
+        current = terms(inputs)
         for _ in range(SWEEPS + SWEEPS_AN_ELEMENT * size if sites else 0):
             reach = 3 / math.sqrt(size) * torch.rand(count, batch.size, generator=random).square()
             moved = {name: proposal(name, value, reach) for name, value in inputs.items()}

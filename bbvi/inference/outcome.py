@@ -10,6 +10,7 @@ from bbvi.core.checks import check_settled
 from bbvi.core.joint import Joint
 from bbvi.core.layout import Layout
 from bbvi.core.model import Model
+from bbvi.core.sites import Site
 from bbvi.data.dataset import Dataset
 from bbvi.diagnostics.verdict import Diagnosis
 from bbvi.errors import InputError
@@ -24,7 +25,7 @@ NARROW = "so its intervals are too narrow. Use family=auto."
 REMEDIES = {
     "mean_field": f"family=mean_field leaves out the correlations between latents, {NARROW}",
     "low_rank": f"family=low_rank leaves out some correlations, {NARROW}",
-    "auto": "Its intervals are probably too narrow. Firmer priors or a reparameterised model often help; else use MCMC.",
+    "auto": "Its intervals are probably too narrow. Try firmer priors, or rewrite the model, or use MCMC.",
 }
 
 
@@ -61,45 +62,17 @@ def outcome(
     target, importance, pool = estimator.target, diagnosis.importance, diagnosis.pool
     if converged:
         check_settled(target.joint, {name: value[0] for name, value in pool.draws.items()})
-    methods = {
-        site.name: "exact sum"
-        if site in target.summed
-        else "score"
-        if site.categories or site.name in estimator.scored
-        else "reparam"
-        for site in target.joint.sites.values()
-    }
     metrics = {
         "inference": "blackbox",
         "family": family,
         "estimator": "score" if estimator.noisy else "reparam",
-        "estimators": methods,
+        "estimators": {site.name: _method(estimator, site) for site in target.joint.sites.values()},
         "correction": diagnosis.correction,
         "batch_size": target.batch_size,
         "effective_draws": diagnosis.effective_draws,
     }
     if held_out is not None:
         metrics["validation_log_likelihood"] = _predictive_log_likelihood(target.joint, pool, held_out)
-    advice = []
-    if not converged:
-        capped = settings.max_steps or settings.max_epochs
-        remedy = (
-            "Raise or remove max_steps or max_epochs." if capped else "Check that the posterior is proper."
-        )
-        advice.append(f"The optimiser stopped while the ELBO might still rise. {remedy}")
-    if diagnosis.only_moments:
-        advice.append(
-            f"The chains settled, but {diagnosis.problem}. Read its quantiles, or firm up its prior."
-        )
-    elif not diagnosis.reliable:
-        remedy = REMEDIES.get(settings.family, "Use family=auto, which corrects what a family misses.")
-        advice.append(
-            f"The fit differs from the posterior, and {diagnosis.problem}. {remedy if converged else ''}".strip()
-        )
-    if importance.failed:
-        advice.append(
-            f"The density is not finite at {importance.failed:.1%} of q's draws, which count as impossible."
-        )
     return Result(
         pool,
         importance.elbo,
@@ -108,9 +81,33 @@ def outcome(
         diagnosis.log_evidence,
         importance.khat,
         diagnosis.reliable,
-        advice,
+        _advice(diagnosis, settings, converged),
         metrics,
     )
+
+
+def _method(estimator: Estimator, site: Site) -> str:
+    if site in estimator.target.summed:
+        return "exact sum"
+    return "score" if site.categories or site.name in estimator.scored else "reparam"
+
+
+def _advice(diagnosis: Diagnosis, settings: Settings, converged: bool) -> list[str]:
+    advice, problem = [], diagnosis.problem
+    if not converged:
+        capped = settings.max_steps or settings.max_epochs
+        remedy = (
+            "Raise or remove max_steps or max_epochs." if capped else "Check that the posterior is proper."
+        )
+        advice.append(f"The optimiser stopped while the ELBO might still rise. {remedy}")
+    if diagnosis.only_moments:
+        advice.append(f"The chains settled, but {problem}. Read its quantiles, or firm up its prior.")
+    elif problem:
+        remedy = REMEDIES.get(settings.family, "Use family=auto, which corrects what a family misses.")
+        advice.append(f"The fit differs from the posterior, and {problem}. {remedy * converged}".strip())
+    if failed := diagnosis.importance.failed:
+        advice.append(f"The density is not finite at {failed:.2%} of q's draws, which count as impossible.")
+    return advice
 
 
 def _predictive_log_likelihood(joint: Joint, pool: Pool, rows: Dataset) -> float:

@@ -67,7 +67,7 @@ def first_family(estimator: Estimator, structure: Structure, draws: int, seed: i
 
 
 def _is_symmetric(target: Target, start: Trace) -> bool:
-    """Equal mixture components, or factors that multiply each other at zero, sit on a saddle that steps keep to."""
+    """Equal components, or factors that multiply each other at zero, sit on a saddle that steps keep to."""
     layout, labels = target.layout, {site.name: start.start[site.name][None] for site in target.discrete}
     if not start.differentiable or layout.size < 2:
         return False
@@ -95,7 +95,7 @@ def _narrow_enough(target: Target, family: Family, random: torch.Generator) -> t
 
 
 def _race(estimator: Estimator, families: list[Family], draws: int, random: torch.Generator) -> Family:
-    noise, results = families[0].noise(draws, random), [(-math.inf, families[0])]
+    noise, results = families[0].fixed_noise(draws, random), [(-math.inf, families[0])]
     for family in families:
         update = Natural(estimator, family, noise, RACE_TOLERANCE)
         with suppress(FloatingPointError):

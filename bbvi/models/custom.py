@@ -49,7 +49,7 @@ class Custom(Model):
     def learn(self, table: Table) -> dict[str, Any]:
         if not len(table):
             raise InputError("The data has no rows.")
-        read = dict.fromkeys([self.observed] if self.observed else [])
+        read: dict[str, None] = {}
         first = next(table.chunks())
         complete = np.flatnonzero(self.usable(first))
         # A gap may break the model, and so may too few rows. A fault of its own is raised when it is fitted.
@@ -59,13 +59,15 @@ class Custom(Model):
                 warnings.simplefilter("ignore")
                 self.function(trace, _Reading(rows, read))
                 break
-        columns = [name for name in read if name not in table.constants] or list(table.columns)[:1]
+        named = dict.fromkeys([self.observed] if self.observed else []) | read
+        columns = [name for name in named if name not in table.constants] or list(table.columns)[:1]
         constants = {name: table.constants[name] for name in read if name in table.constants}
         used = replace(table.select(columns), constants=constants)
         local_names = [site.name for site in trace.sites.values() if site.local]
         return {
             "columns": columns,
             "levels": used.levels,
+            "reads_observed": self.observed in read,
             "locals": local_names,
             "data": fingerprint(used) if local_names else None,
             "constants": {
@@ -75,7 +77,7 @@ class Custom(Model):
 
     def select(self, table: Table, *, training: bool) -> Table:
         names = self.learned["columns"]
-        if not training and self.observed and len(names) > 1:
+        if not training and self.observed and len(names) > 1 and not self.learned["reads_observed"]:
             try:
                 table.find(self.observed)
             except InputError:
@@ -127,7 +129,7 @@ class _Reading(Batch):
         return value.to(Custom.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self else default  # noqa: SIM401
 
     def values(self) -> Any:
         return [self[name] for name in self]

@@ -42,7 +42,7 @@ def rows_of(model: Model, approximation: Approximation, data: Dataset) -> Iterat
         if local_names and joint and not joint.rows_independent:
             if fingerprint(data.table) != model.learned["data"]:
                 raise InputError(
-                    "The model's rows depend on each other, so its locals are known for the training rows only."
+                    "The model's rows depend on each other, so only the training rows have locals."
                 )
             own = fitted
         elif local_names and joint:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -28,9 +27,11 @@ class Density(Model):
         super().__init__(log_density=log_density, dim=dim)
         if not callable(log_density):
             raise InputError(f"log_density must be a function of a vector, not {type(log_density).__name__}.")
-        if not isinstance(dim, Integral) or dim < 1:
+        if not isinstance(dim, int | np.integer) or dim < 1:
             raise InputError(f"dim must be a whole number of at least 1, not {dim!r}.")
-        self.log_density, self.dim, self.init = log_density, int(dim), init
+        self.log_density = log_density
+        self.dim = int(dim)
+        self.init = init
 
     def forward(self, latent: Latent, batch: Batch) -> None:
         value = torch.as_tensor(self.log_density(latent("z", Flat(shape=self.dim), self.init)))

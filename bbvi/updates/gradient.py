@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class Descent(Update):
 
     def __init__(self, estimator: Estimator, family: Family, tolerance: float) -> None:
         assert isinstance(family.continuous, Refinement)
+        self.step_size = family.continuous.step_size
         self.estimator, self.tolerance, self.bounds = estimator, tolerance, []
         self.family = Family(
             family.continuous, {k: v.clone().requires_grad_() for k, v in family.logits.items()}
@@ -96,7 +98,7 @@ class QuasiNewton(Descent):
 
 
 class Stochastic(Descent):
-    """Any optimiser on fresh draws. Its step size halves whenever the ELBO levels off, a fixed number of times."""
+    """Any optimiser on fresh draws. Its step size halves whenever the ELBO levels off, six times over."""
 
     def __init__(
         self,
@@ -104,10 +106,11 @@ class Stochastic(Descent):
         family: Family,
         sample: Callable[[int, Batch | None], tuple[Noise, tuple[Batch, float] | None]],
         tolerance: float,
-        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer],
+        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None,
     ) -> None:
         super().__init__(estimator, family, tolerance)
-        self.sample, self.optimizer = sample, optimizer(self.parameters)
+        adam = partial(torch.optim.Adam, lr=self.step_size, betas=(0.9, 0.99))
+        self.sample, self.optimizer = sample, (optimizer or adam)(self.parameters)
         self.progress: dict[str, Any] = {"steps": 0, "halvings": 0, "failures": 0, "safe": self._save()}
 
     def step(self, batch: Batch | None = None) -> Estimate:

@@ -2,7 +2,7 @@
 
 In the coordinates of q's own noise ε, with g the gradient of log p, H = −E[gεᵀ] is the expected negative
 Hessian (Stein's identity). A full step moves the mean by H⁻¹E[g] and makes H the precision: it is exact for a
-Gaussian posterior, whatever its scale or correlations. A step is kept only if the ELBO on the same draws rises.
+Gaussian posterior, whatever its scale or correlations. A step is kept only if these draws' ELBO rises.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class Curvature:
 
 
 class Newton:
-    """The step from one estimate, at any rate. Blocks are eliminated first, leaving the head's Schur complement."""
+    """The step from one estimate, at any rate. Eliminating the blocks leaves a Schur complement."""
 
     def __init__(self, family: Family, noise: Tensor, estimate: Estimate) -> None:
         self.family, frame, count = family, family.frame, len(noise)

@@ -1,0 +1,94 @@
+"""How large a q, how many draws and how many rows a problem calls for and can afford."""
+
+from __future__ import annotations
+
+import psutil
+
+from bbvi.core.target import Target
+from bbvi.errors import InputError
+from bbvi.estimators import Estimator
+from bbvi.families.gaussian import Structure
+
+ALWAYS_DENSE = 64  # dimensions; beyond that, effects and locals get blocks
+MOST_HEAD, MOST_DENSE_BY_CHOICE, MOST_DENSE = 300, 1000, 3000
+MOST_FLOW_BY_CHOICE, MOST_FLOW = 30, 1000
+FIRST_ROWS, GROWTH = 2048, 8
+STEP_BUDGET = 0.25  # nominal seconds, above which a step takes no more draws than it must
+ESCALATION_BUDGET = 30.0
+
+
+def structure(estimator: Estimator, family: str) -> Structure:
+    """Dense where that is cheap or needed, and otherwise dense for the globals alone."""
+    layout, joint = estimator.target.layout, estimator.target.joint
+    blocks = layout.blocks()
+    dense = layout.size - sum(count * width for count, width in blocks)
+    if family == "full_rank" or not blocks:
+        dense, blocks = layout.size, []
+    elif family != "structured" and not any(joint.sites[name].local for name in estimator.scored):
+        small = layout.size <= ALWAYS_DENSE
+        if small or (
+            layout.size <= MOST_DENSE_BY_CHOICE and (any(s.joint for s in layout.effects) or joint.coupled)
+        ):
+            dense, blocks = layout.size, []
+    # Nested or crossed effects trade off against each other, which q sees only if the fewer are in the head.
+    while len(blocks) > 1 and (wider := dense + blocks[0][0] * blocks[0][1]) <= MOST_HEAD:
+        if estimator.target.cost(5 * wider) > STEP_BUDGET:
+            break
+        dense, blocks = wider, blocks[1:]
+    if dense > MOST_DENSE_BY_CHOICE and family != "full_rank":
+        dense, blocks = 0, [(dense, 1), *blocks]
+    _refuse_if_too_large(estimator.target, Structure(dense, blocks), family)
+    return Structure(dense, blocks)
+
+
+def few_draws(estimator: Estimator, shape: Structure) -> int:
+    """The fewest that a step works with; the score function needs one for each of the head's parameters."""
+    few = shape.mirrors * max(shape.widest + max(2, shape.widest // 2 // shape.mirrors), 6)
+    if estimator.noisy:
+        wanted = max(512, shape.dense**2 if estimator.scored else 0)
+        return estimator.target.affordable(STEP_BUDGET, max(few, 64), wanted)
+    return few
+
+
+def many_draws(estimator: Estimator, shape: Structure) -> int:
+    few = few_draws(estimator, shape)
+    wanted = 8 * few if estimator.noisy else max(8 * shape.widest, 128)
+    return estimator.target.affordable(STEP_BUDGET, few, max(few, wanted))
+
+
+def subsets(target: Target) -> list[int]:
+    """Growing counts of rows. The posterior of each subset is wide enough to cover the next one's."""
+    counts = [len(target.data) // GROWTH**power for power in range(12, 0, -1)]
+    counts = [count for count in counts if count >= FIRST_ROWS]
+    return counts if counts and not target.layout.effects and target.exchangeable else []
+
+
+def richer(estimator: Estimator, family: str) -> str | None:
+    """The family that `auto` moves up to, if there is one within the budget."""
+    target, size = estimator.target, estimator.target.layout.size
+    if estimator.noisy or not size:
+        return None
+    if family == "structured":
+        cheap = (
+            size <= MOST_DENSE_BY_CHOICE and 30 * (target.cost(3 * size) + 1e-9 * size**3) < ESCALATION_BUDGET
+        )
+        return "full_rank" if cheap else None
+    cheap = size <= MOST_FLOW_BY_CHOICE and 1500 * target.cost(64) < ESCALATION_BUDGET
+    return "flow" if family == "full_rank" and cheap else None
+
+
+def _refuse_if_too_large(target: Target, shape: Structure, family: str) -> None:
+    size = target.layout.size
+    needed = 8 * size * (12 * shape.mirrors * (shape.widest + 8) + 6 * shape.dense)
+    most = {"full_rank": MOST_DENSE, "flow": MOST_FLOW}.get(family, size)
+    if size > most:
+        raise InputError(
+            f"family={family} takes at most {most:,} dimensions; this model has {size:,}, and a dense "
+            f"covariance would need about {240 * size**2 / 1e9:,.1f} GB. Use family=auto."
+        )
+    if needed > (memory := psutil.virtual_memory().total):
+        remedy = "family=encoder" if target.layout.locals else "fewer latents"
+        raise InputError(
+            f"{size:,} latent dimensions need about {needed / 1e9:,.0f} GB, and this machine has "
+            f"{memory / 1e9:,.0f} GB. It would fit with {remedy}."
+        )
