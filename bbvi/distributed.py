@@ -15,7 +15,7 @@ _PROCESSES = ContextVar("processes", default=1)
 
 @contextmanager
 def among(count: int) -> Iterator[None]:
-    """Share the rows among the process group's ``count`` members. Outside, as in predicting, each is alone."""
+    """Share the rows among the process group's ``count`` members. Outside this, each is alone."""
     token = _PROCESSES.set(count)
     try:
         yield

@@ -85,7 +85,9 @@ def fit(
         return processes.run(job, options)
 
 
-def fit_density(log_density: Callable[[Tensor], Tensor], dim: int, *, init: Any = None, **settings: Any) -> Posterior:
+def fit_density(
+    log_density: Callable[[Tensor], Tensor], dim: int, *, init: Any = None, **settings: Any
+) -> Posterior:
     """Fit an unnormalised log density of a float64 vector of length ``dim``. Draws are named ``"z"``."""
     return fit(Density(log_density, dim, init), {"row": [0.0]}, **settings)
 

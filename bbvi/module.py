@@ -232,6 +232,9 @@ class ELBOModule(pl.LightningModule):
         if result.converged and (self._capped or not self.inference.finished):
             result.converged = False
             result.advice.insert(0, f"The run was stopped after {self.steps} steps; allow it more.")
+        if (gain := self.model.log_labellings) is not None:  # these compare across numbers of components
+            figures = {"elbo": result.elbo, "log_evidence": result.log_evidence}
+            result.metrics |= {f"{k}_all_labellings": v + gain for k, v in figures.items() if v is not None}
         result.metrics = {
             "batch_size": None,
             **result.metrics,

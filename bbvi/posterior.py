@@ -16,6 +16,7 @@ from bbvi.amortized.services import EncoderMethods
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
+from bbvi.data.usage import describe_rows
 from bbvi.errors import InputError
 from bbvi.inference.base import Result
 from bbvi.summary import summarise
@@ -40,8 +41,8 @@ class Posterior(EncoderMethods):
 
     def __repr__(self) -> str:
         words = {True: "yes", False: "NO", None: "not judged"}
-        rows = "" if self.data is None else f" on {len(self.data):,} rows"
-        error = f" ± {self.elbo_se:,.2f}" if self.elbo_se else ""
+        rows = "" if self.data is None else f" on {len(self.data):,} of {len(self.data.table):,} rows"
+        error = f" ± {self.elbo_se:,.2f}" if (self.elbo_se or 0) >= 0.005 else ""
         lines = [
             f"Posterior of {getattr(self.model, 'name', 'custom')}{rows}: ELBO {self.elbo:,.2f}{error}",
             f"Converged: {words[self.converged]}. Reliable: {words[self.reliable]}.",
@@ -53,6 +54,14 @@ class Posterior(EncoderMethods):
         if len(table) > SHOWN_LINES:
             lines.append(f"summary() has {len(table) - SHOWN_LINES:,} more.")
         return "\n".join(lines)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Which rows and columns were used, and what the model found. A loaded run has none."""
+        if self.data is None:
+            return []
+        with scope(self.model.dtype), seeded(0):
+            return [*describe_rows(self.data), *self.model.describe(self.approximation, self.data)]
 
     def sample(self, n: int, seed: int | None = None) -> Values:
         """``n`` draws of each latent in the data's units. Calls differ unless they share a seed."""

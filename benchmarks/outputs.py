@@ -40,9 +40,7 @@ def _jobs(posterior: bbvi.Posterior, data: Any, folder: str) -> dict[str, Callab
 
     return {
         "summary.csv": summary,
-        "report.html": lambda: page.render(
-            posterior, results.metrics(posterior), results.describe_rows(posterior.data)
-        ),
+        "report.html": lambda: page.render(posterior, results.metrics(posterior), posterior.notes),
         "posterior.nc": lambda: tree.as_bytes(tree.build(posterior)),
         "predict": lambda: posterior.predict(data),
         "load": lambda: bbvi.load(folder),

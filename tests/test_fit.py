@@ -186,9 +186,9 @@ def test_ones_own_trainer_gives_the_same_fit():
 
 
 @lightning_chatter
-@pytest.mark.parametrize(("limit", "steps"), [({"max_steps": 7}, 7), ({"max_epochs": 2}, 10)])
+@pytest.mark.parametrize(("limit", "steps"), [({"max_steps": 7}, 7), ({"max_epochs": 4}, 4)])
 def test_the_trainers_limits_hold(limit, steps):
-    module, trainer = bbvi.ELBOModule(location, {"y": Y}, **ADAM, batch_size=10), own_trainer(**limit)
+    module, trainer = bbvi.ELBOModule(location, {"y": Y}, **ADAM), own_trainer(**limit)
     trainer.fit(module)
     assert trainer.global_step == module.posterior().metrics["steps"] == steps
     assert not module.posterior().converged

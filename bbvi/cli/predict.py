@@ -25,6 +25,7 @@ def predict(config: app.Config, output_dir: Path) -> None:
         raise InputError(f"model.{next(iter(arguments))} does not apply: the run has its own settings.")
 
     import bbvi
+    from bbvi.data.usage import describe_rows
     from bbvi.runs import results
     from bbvi.runs.folder import Folder
 
@@ -37,8 +38,4 @@ def predict(config: app.Config, output_dir: Path) -> None:
     with folder.claimed():
         rows = posterior.new_rows(str(reading.pop("path")), **reading)
         results.write_table(folder, "rows.csv", posterior.row_frames(rows))
-    print(
-        results.printable(
-            "\n".join([*results.describe_rows(rows), f"Results: {Path(folder.shown, 'rows.csv')}"])
-        )
-    )
+    print(results.printable("\n".join([*describe_rows(rows), f"Results: {Path(folder.shown, 'rows.csv')}"])))

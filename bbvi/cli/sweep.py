@@ -10,9 +10,18 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from bbvi.cli.app import explained
+from bbvi.cli.app import Config, explained, typed_keys
 
+BLACK_BOX_KEYS = {"inference", "family", "estimator", "optimizer", "likelihood", "draws"}
 COLUMNS = ("inference", "elbo", "elbo_all_labellings", "log_evidence", "perplexity", "converged", "reliable")
+
+
+def under_one_method(config: Config) -> Config:
+    """A sweep over a mixture's size takes CAVI throughout, where `auto` would change method along the way."""
+    typed = {key.partition(".")[0] for key in typed_keys()}
+    if "model.components" not in typed_keys() or typed & BLACK_BOX_KEYS:
+        return config
+    return {**config, "inference": {"name": "svi" if config["batch_size"] else "cavi"}}
 
 
 class Sweep:

@@ -24,7 +24,7 @@ from bbvi.cli.keys import (
     instance,
     section,
 )
-from bbvi.cli.sweep import Sweep
+from bbvi.cli.sweep import Sweep, under_one_method
 from bbvi.errors import InputError
 from bbvi.settings import Settings
 
@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     def task(config: app.Config, folder: Path) -> None:
         if HydraConfig.get().mode is RunMode.MULTIRUN:
-            sweep.run(partial(train, config, folder), folder)
+            sweep.run(partial(train, under_one_method(config), folder), folder)
         else:
             train(config, folder)
 

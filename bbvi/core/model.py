@@ -52,6 +52,11 @@ class Model(nn.Module):
         """The model's conjugate factors and expected log joint, or None if it has no closed forms."""
         return None
 
+    @property
+    def log_labellings(self) -> float | None:
+        """The log of the number of equivalent modes, of which a fit covers one."""
+        return None
+
     # From a table to batches
 
     def read(self, source: Any, **options: Any) -> Table:

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from bbvi import distributed
 from bbvi.core.centring import Pull
@@ -114,7 +113,6 @@ class BlackBox(Inference):
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        snapshot = tree_map_only(torch.Tensor, lambda value: value.to(self.data.device), snapshot)
         self._set_q(snapshot["q"])
         self.choice, self.retreat = snapshot["choice"], snapshot["retreat"]
         self.estimator = replace(self.estimator, scored=frozenset(snapshot["scored"]))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bbvi import distributed
+from bbvi import distributed, objectives
 from bbvi.conjugate.ascent import TOLERANCE, Ascent
 from bbvi.conjugate.assessment import NARROWEST_RELIABLE, assess
 from bbvi.conjugate.engine import Engine, Rows, Sweep
@@ -111,7 +111,7 @@ class Coordinate(Inference):
         result.reliable = result.converged and found.narrowing >= NARROWEST_RELIABLE
         ratios = found.log_ratios
         if ratios is not None and (len(ratios) >= LEAST_WEIGHTS or ratios.std() < EVEN_WEIGHTS):
-            result.log_evidence = float(ratios.logsumexp(0)) - math.log(len(ratios))
+            result.log_evidence = float(objectives.iwae(ratios))
             result.khat = smoothed_weights(ratios)[1] if len(ratios) >= LEAST_WEIGHTS else None
         if result.converged and not result.reliable:
             width = f"only {found.narrowing:.0%} of" if found.narrowing > 0.3 else "far below"
@@ -119,9 +119,7 @@ class Coordinate(Inference):
                 "Mean-field ignores how the latents depend on each other, as they do where clusters overlap, "
                 f"so some intervals may be {width} their true width. inference=blackbox allows for it."
             )
-        components = self.engine.shape[0]
-        relabellings = math.lgamma(components + 1) if self.engine.statement.exchangeable else 0.0
-        result.metrics |= {"mean_field_elbo": sweep.bound, "elbo_all_labellings": found.elbo + relabellings}
+        result.metrics["mean_field_elbo"] = sweep.bound
 
 
 class Stochastic(Coordinate):

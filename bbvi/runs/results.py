@@ -8,11 +8,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from bbvi.data.dataset import Dataset
 from bbvi.data.spreadsheet import write_csv
+from bbvi.data.usage import describe_rows
 from bbvi.posterior import Posterior
 from bbvi.runs.folder import Folder
 from bbvi.settings import CHOICES
@@ -20,12 +19,7 @@ from bbvi.torch_state import scope, seeded
 
 FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
 CHOSEN = (*CHOICES, "update", "batch_size")
-SHOWN = (
-    "held_out",
-    "validation",
-    "perplexity",
-)  # figures for the terminal, by how their names start
-LISTED = 10  # rows or columns named on the terminal
+SHOWN = ("held_out", "validation", "perplexity")  # figures for the terminal, by how their names start
 VERDICTS = {
     ("converged", True): "Converged: yes, the optimiser finished.",
     ("converged", False): "Converged: NO, the optimiser stopped before it had finished.",
@@ -48,9 +42,10 @@ def write(posterior: Posterior, folder: Folder, header: dict[str, Any], *, repor
     write_table(folder, "rows.csv", posterior.row_frames(posterior.data))
     _write_if_possible(folder, tree.FILE, lambda: tree.as_bytes(tree.build(posterior)))
     if report:
-        rows_used = describe_rows(posterior.data)
         _write_if_possible(
-            folder, "report.html", lambda: page.render(posterior, metrics(posterior), rows_used)
+            folder,
+            "report.html",
+            lambda: page.render(posterior, metrics(posterior), describe_rows(posterior.data)),
         )
     given = {"model": header["model"]["arguments"], "data": header["source"], **header["settings"]["values"]}
     content = _finite(metrics(posterior) | {"settings": given})
@@ -78,7 +73,6 @@ def metrics(posterior: Posterior) -> dict[str, Any]:
         **{name: getattr(posterior, name) for name in FIGURES},
         "model": getattr(posterior.model, "name", "custom"),
         **dict.fromkeys(CHOICES),
-        **_across_labellings(posterior),
         **posterior.metrics,
         "rows_used": len(posterior.data),
         "rows_left_out": len(posterior.data.table) - len(posterior.data),
@@ -88,15 +82,11 @@ def metrics(posterior: Posterior) -> dict[str, Any]:
 
 
 def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
-    assert posterior.data is not None
     figures = posterior.metrics
-    with scope(posterior.model.dtype), seeded(0):
-        description = posterior.model.describe(posterior.approximation, posterior.data)
     chosen = ", ".join(f"{name}={figures[name]}" for name in CHOSEN if figures.get(name) is not None)
-    error = f" ± {posterior.elbo_se:,.2f}" if posterior.elbo_se is not None else ""
+    error = f" ± {posterior.elbo_se:,.2f}" if (posterior.elbo_se or 0) >= 0.005 else ""
     lines = [
-        *describe_rows(posterior.data),
-        *description,
+        *posterior.notes,
         f"Method: {chosen}; {figures['steps']:,} steps in {figures['fit_seconds']:.2f} s.",
         f"ELBO: {posterior.elbo:,.2f}{error} nats.",
         *(f"{name}: {value:,.4g}" for name, value in figures.items() if name.startswith(SHOWN) and value),
@@ -107,35 +97,9 @@ def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
     return printable("\n".join(lines))
 
 
-def describe_rows(data: Dataset) -> list[str]:
-    """Which rows and columns were used."""
-    table = data.table
-    columns = _some(list(table.columns), len(table.columns))
-    lines = [*table.notes, f"Used {len(data):,} of {len(table):,} rows, with columns {columns}."]
-    if data.kept is not None:
-        count = len(table) - len(data)
-        left_out = np.ones(len(table), bool)
-        left_out[data.kept] = False
-        numbers = _some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
-        lines.append(f"Left out {count:,} with a missing or unusable cell: row{'s' * (count > 1)} {numbers}.")
-    return lines
-
-
 def printable(text: str) -> str:
     """A file's text must not reach the terminal as control codes."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-
-
-def _across_labellings(posterior: Posterior) -> dict[str, float]:
-    """A mixture's figures cover one labelling; these compare across numbers of components."""
-    if (gain := getattr(posterior.model, "log_labellings", None)) is None:
-        return {}
-    figures = {"elbo": posterior.elbo, "log_evidence": posterior.log_evidence}
-    return {f"{name}_all_labellings": value + gain for name, value in figures.items() if value is not None}
-
-
-def _some(items: list[Any], count: int) -> str:
-    return ", ".join(map(str, items[:LISTED])) + (f" and {count - LISTED:,} more" if count > LISTED else "")
 
 
 def _finite(value: Any) -> Any:

@@ -1,0 +1,28 @@
+"""Which of a table's rows and columns a fit used, in words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from bbvi.data.dataset import Dataset
+
+LISTED = 10  # rows or columns named
+
+
+def describe_rows(data: Dataset) -> list[str]:
+    table = data.table
+    columns = _some(list(table.columns), len(table.columns))
+    lines = [*table.notes, f"Used {len(data):,} of {len(table):,} rows, with columns {columns}."]
+    if data.kept is not None:
+        count = len(table) - len(data)
+        left_out = np.ones(len(table), bool)
+        left_out[data.kept] = False
+        numbers = _some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
+        lines.append(f"Left out {count:,} with a missing or unusable cell: row{'s' * (count > 1)} {numbers}.")
+    return lines
+
+
+def _some(items: list[Any], count: int) -> str:
+    return ", ".join(map(str, items[:LISTED])) + (f" and {count - LISTED:,} more" if count > LISTED else "")
