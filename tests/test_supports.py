@@ -81,6 +81,7 @@ def test_ordered_refuses_a_scalar_prior():
     "make",
     [
         PRIORS["covariance"],
+        lambda: dist.Normal(torch.tensor([[0.5], [1.0], [2.0]]), torch.tensor([0.2, 3.0])),
         lambda: dist.Geometric(torch.tensor([0.2, 0.7])),
         lambda: dist.Multinomial(6, torch.tensor([0.2, 0.8, 0.0])),
     ],

@@ -1,4 +1,4 @@
-"""`log_prob`, restated for the distributions whose own cannot run under `vmap`."""
+"""`log_prob`, restated for the distributions whose own is slow or cannot run under `vmap`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Geometric, Multinomial, Wishart
+from torch.distributions import Geometric, Multinomial, Normal, Wishart
+from torch.nn.functional import mse_loss
 
 
 def log_prob(distribution: Any, value: Tensor) -> Tensor:
     restated = _RESTATED.get(type(distribution))
     return distribution.log_prob(value) if restated is None else restated(distribution, value)
+
+
+def normal_log_prob(loc: Tensor, scale: Tensor, value: Tensor) -> Tensor:
+    """In three passes over the rows, where torch takes nine, if they share the scale."""
+    dtype = torch.result_type(loc, value)
+    squares = mse_loss(*torch.broadcast_tensors(loc.to(dtype), value.to(dtype)), reduction="none")
+    return squares * (-0.5 / (scale * scale)) - (scale * math.sqrt(2 * math.pi)).log()
+
+
+def _normal(distribution: Normal, value: Tensor) -> Tensor:
+    scale = distribution.scale  # torch has broadcast it; take that back
+    unrepeated = tuple(slice(1 if stride == 0 else None) for stride in scale.stride())
+    return normal_log_prob(distribution.loc, scale[unrepeated], value)
 
 
 def _geometric(distribution: Geometric, value: Tensor) -> Tensor:
@@ -39,4 +53,9 @@ def _log_diagonal(triangle: Tensor) -> Tensor:
     return triangle.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 
-_RESTATED: dict[type, Any] = {Geometric: _geometric, Multinomial: _multinomial, Wishart: _wishart}
+_RESTATED: dict[type, Any] = {
+    Normal: _normal,
+    Geometric: _geometric,
+    Multinomial: _multinomial,
+    Wishart: _wishart,
+}

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -124,9 +126,12 @@ class Target:
         with warnings.catch_warnings(), torch.set_grad_enabled(request.gradient):
             warnings.filterwarnings("ignore", "There is a performance drop|.*requires_grad=True to a scalar")
             for batch, weight in chunks if minibatch is None else [minibatch]:
+                add = partial(self._add, result, points, labels, request, batch, weight)
                 for start in range(0, count if batch.size else 0, self._draws):
-                    draws = slice(start, min(start + self._draws, count))
-                    self._guarded(result, points, labels, request, batch, weight, draws)
+                    for failed in _failures(
+                        add, slice(start, min(start + self._draws, count)), request.isolate
+                    ):
+                        result.likelihood[failed] = math.nan
         if sharded:
             parts = [result.prior, result.likelihood, result.gradient, result.rows]
             for parameter in self.parameters if request.parameters else ():
@@ -136,29 +141,6 @@ class Target:
             for part, total in zip(present, distributed.total(*present), strict=True):
                 part.copy_(total)
         return result
-
-    def _guarded(
-        self,
-        result: Evaluation,
-        points: Tensor,
-        labels: Values,
-        request: Request,
-        batch: Batch,
-        weight: float,
-        draws: slice,
-    ) -> None:
-        """Far from the posterior a model may raise, as a Cholesky factorisation does."""
-        try:
-            self._add(result, points, labels, request, batch, weight, draws)
-        except InputError:
-            raise
-        except (torch.linalg.LinAlgError, ValueError, ArithmeticError):
-            middle = (draws.start + draws.stop) // 2
-            if not request.isolate or middle == draws.start:
-                result.likelihood[draws] = math.nan
-                return
-            for half in (slice(draws.start, middle), slice(middle, draws.stop)):
-                self._guarded(result, points, labels, request, batch, weight, half)
 
     def _add(
         self,
@@ -205,3 +187,18 @@ class Target:
     def _parts(self, points: Tensor, batch: Batch) -> list[Tensor]:
         shared, local = self.layout.split(points.detach())
         return [shared, local[:, batch.rows] if self.layout.locals else local[:, :0]]
+
+
+def _failures(add: Callable[[slice], None], draws: slice, isolate: bool) -> list[slice]:
+    """Add these draws. Far from the posterior a model may raise, as a Cholesky factorisation does."""
+    try:
+        add(draws)
+    except InputError:
+        raise
+    except (torch.linalg.LinAlgError, ValueError, ArithmeticError):
+        middle = (draws.start + draws.stop) // 2
+        if not isolate or middle == draws.start:
+            return [draws]
+        halves = slice(draws.start, middle), slice(middle, draws.stop)
+        return [failed for half in halves for failed in _failures(add, half, isolate)]
+    return []

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import math
-
-import torch
 from torch import Tensor
 from torch.distributions import Distribution, HalfNormal, Normal
-from torch.nn.functional import mse_loss
 
+from bbvi.core.densities import normal_log_prob
 from bbvi.core.latent import Latent
 from bbvi.likelihoods.base import Lean, built_in
 
@@ -20,9 +17,7 @@ class LeanNormal(Lean):
 
     def log_prob(self, value: Tensor) -> Tensor:
         (sigma,) = self.parameters
-        predictor, value = torch.broadcast_tensors(self.predictor, value)
-        squares = mse_loss(predictor, value, reduction="none")  # subtracts and squares in one pass
-        return squares * (-0.5 / (sigma * sigma)) - (sigma * math.sqrt(2 * math.pi)).log()
+        return normal_log_prob(self.predictor, sigma, value)
 
 
 @built_in("identity")
