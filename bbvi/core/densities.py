@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Geometric, Multinomial, Normal, Wishart
-from torch.nn.functional import mse_loss
 
 
 def log_prob(distribution: Any, value: Tensor) -> Tensor:
@@ -17,10 +16,8 @@ def log_prob(distribution: Any, value: Tensor) -> Tensor:
 
 
 def normal_log_prob(loc: Tensor, scale: Tensor, value: Tensor) -> Tensor:
-    """In three passes over the rows, where torch takes nine, if they share the scale."""
-    dtype = torch.result_type(loc, value)
-    squares = mse_loss(*torch.broadcast_tensors(loc.to(dtype), value.to(dtype)), reduction="none")
-    return squares * (-0.5 / (scale * scale)) - (scale * math.sqrt(2 * math.pi)).log()
+    """In four passes over the rows, where torch takes nine, if they share the scale."""
+    return (value - loc).square() * (-0.5 / (scale * scale)) - (scale * math.sqrt(2 * math.pi)).log()
 
 
 def _normal(distribution: Normal, value: Tensor) -> Tensor:

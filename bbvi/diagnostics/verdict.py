@@ -63,7 +63,9 @@ class Examiner:
             importance = weigh(self.target, self.family, count, self.random)
             weighed, precise = self._judge(importance)
             precise &= not (labels and can_move)  # weights cannot see a label that q never draws
-            hopeless = correct and can_move and (importance.efficiency < 0.4 or importance.khat > 0.7)
+            hopeless = (
+                correct and can_move and importance.efficiency < (0.85 if importance.khat > 0.7 else 0.4)
+            )
             if precise or hopeless or count < wanted:
                 break
         if precise or not can_move or not (correct or weighed.reliable):
