@@ -18,6 +18,7 @@ from bbvi.estimators import Estimator
 from bbvi.families.gaussian import Gaussian
 from bbvi.inference.base import Result
 from bbvi.settings import Settings
+from bbvi.torch_state import CPU
 
 ENDLESS = 1e60
 HELD_OUT_DRAWS, HELD_OUT_ROWS = 200, 2048
@@ -112,7 +113,8 @@ def _advice(diagnosis: Diagnosis, settings: Settings, converged: bool) -> list[s
 
 def _predictive_log_likelihood(joint: Joint, pool: Pool, rows: Dataset) -> float:
     """The mean over rows of log E[p(row | globals)]."""
-    draws = pool.sample(HELD_OUT_DRAWS, 0)
+    with CPU:
+        draws = pool.sample(HELD_OUT_DRAWS, 0)
     known = {name: value.to(rows.device) for name, value in draws.items() if not joint.sites[name].local}
     with torch.no_grad():
         chunks = rows.chunks(HELD_OUT_ROWS, sharded=False)
