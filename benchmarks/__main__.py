@@ -24,9 +24,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def run_and_report(suite: str, quick: bool, data: Path | None) -> None:
     # Peers set process-wide switches (JAX's float64, torch's validation), so suites do not share a process.
-    rows = report.with_ratios(in_fresh_process(run_suite, suite, quick, data).result)
-    if rows:
-        print(report.markdown(suite, rows), flush=True)
+    found = in_fresh_process(run_suite, suite, quick, data)
+    if rows := report.with_ratios(found.result):
+        print(report.markdown(suite, rows), f"The suite took {found.seconds:.0f} s.\n", sep="\n", flush=True)
         OUTPUTS.mkdir(parents=True, exist_ok=True)
         path = OUTPUTS / f"{suite}{'-quick' if quick else ''}.json"
         path.write_text(json.dumps(rows, indent=1, default=float))

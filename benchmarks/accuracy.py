@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 DRAWS = 4000
@@ -33,6 +34,10 @@ def moments(draws: Mapping[str, ArrayLike]) -> dict[str, Moments]:
 def read_moments(parameters: Mapping[str, Mapping[str, float]]) -> dict[str, Moments]:
     """Moments from records that hold `mean` and `sd`, as reference files and summaries do."""
     return {name: Moments(record["mean"], record["sd"]) for name, record in parameters.items()}
+
+
+def summary_moments(summary: pd.DataFrame) -> dict[str, Moments]:
+    return read_moments(summary.set_index("parameter").to_dict("index"))
 
 
 def errors(found: Mapping[str, Moments], reference: Mapping[str, Moments]) -> dict[str, float]:

@@ -4,9 +4,10 @@ import importlib
 import importlib.util
 import multiprocessing
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,27 @@ def in_fresh_process(job: Callable[..., Any], *args: Any, imports: Iterable[str]
     """
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, job, args, tuple(imports)).result()
+
+
+def with_anonymous_peak(job: Callable[..., Any], *args: Any) -> tuple[Any, float | None]:
+    """The job's result, and the most megabytes that no file backed. Linux keeps no such peak: it is polled."""
+    if not _PROCESS_STATUS.exists():
+        return job(*args), None
+    done = threading.Event()
+
+    def watch() -> float:
+        peak = _status_mb("RssAnon")
+        while not done.wait(0.01):
+            peak = max(peak, _status_mb("RssAnon"))
+        return peak
+
+    with ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            result = job(*args)
+        finally:
+            done.set()
+        return result, watcher.result()
 
 
 def installed(package: str) -> bool:

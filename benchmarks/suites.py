@@ -9,6 +9,7 @@ SUITES = (
     "regressions",
     "calibration",
     "verdicts",
+    "methods",
     "estimators",
     "mixtures",
     "topics",
@@ -16,6 +17,7 @@ SUITES = (
     "scaling",
     "loading",
     "outputs",
+    "commands",
 )
 
 

@@ -2,12 +2,10 @@
 
 import gzip
 import os
-import time
 from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
-from pytorch_lightning.loggers.logger import DummyLogger
 
 import bbvi
 from bbvi.data.dataset import Dataset
@@ -17,6 +15,7 @@ from bbvi.settings import Settings
 from bbvi.torch_state import scope
 from benchmarks.autoencoders.recipe import HIDDEN, LATENTS, PIXELS, Recipe
 from benchmarks.autoencoders.with_torch import bare, under_pyro
+from benchmarks.clock import StepClock
 from benchmarks.measure import installed, timed
 
 DEBIAN = "/usr/share/datasets/fashion-mnist"
@@ -67,22 +66,10 @@ def _row(job: str, tool: str, epochs: int, seconds: float, elbo: float) -> dict:
     return {"job": job, "tool": tool, **figures}
 
 
-class _Clock(DummyLogger):
-    """Notes when each step's curves arrive."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.times: dict[int, float] = {}
-
-    def log_metrics(self, metrics: dict, step: int) -> None:
-        self.times.setdefault(step, time.perf_counter())
-
-
 def _through_lightning(x: np.ndarray, steps: int, callbacks: list) -> float:
-    trainer = {"logger": (clock := _Clock()), "callbacks": callbacks}
+    trainer = {"logger": (clock := StepClock()), "callbacks": callbacks}
     bbvi.fit(VAE(LATENTS, HIDDEN), x, max_steps=steps, trainer=trainer)
-    last = max(step for step in clock.times if step < steps - 1)
-    return (clock.times[last] - clock.times[0]) / last
+    return clock.seconds_a_step(steps)
 
 
 def _in_a_loop(x: np.ndarray, steps: int) -> float:

@@ -34,8 +34,7 @@ class Regression:
 
     def errors(self, posterior: "bbvi.Posterior") -> dict[str, float]:
         """Each parameter's error, from the posterior's summary."""
-        summary = posterior.summary().set_index("parameter").to_dict("index")
-        return accuracy.errors(read_moments(summary), self.reference)
+        return accuracy.errors(accuracy.summary_moments(posterior.summary()), self.reference)
 
     def error(self, posterior: "bbvi.Posterior") -> float:
         return max(self.errors(posterior).values())
