@@ -22,9 +22,10 @@ from bbvi.runs.callbacks import Checkpoints, Progress
 from bbvi.runs.curves import EventLogger
 from bbvi.runs.folder import Folder
 from bbvi.runs.load import describe_posterior
+from bbvi.runs.own_copy import MODEL_KEYWORDS
 from bbvi.runs.plain import plain
 from bbvi.runs.trainer import as_list, build, check_options, check_precision, contained
-from bbvi.settings import READING, Settings
+from bbvi.settings import READING, Settings, is_open
 
 BURST_SECONDS = 0.05
 HARDWARE = ("accelerator", "devices")  # the Trainer's options that a resumed run inherits
@@ -57,12 +58,12 @@ def fit(
         trainer: arguments of Lightning's Trainer, such as ``devices`` and ``accelerator``.
         settings: those of `bbvi.settings.Settings` (``seed``, ``family``, ``batch_size``, ...) and the
             reading options ``encoding``, ``delimiter``, ``decimal``, ``header``, ``sheet`` and ``missing``.
+            ``likelihood``, ``columns`` and ``text`` may be given here in place of a built-in's constructor.
     """
     if data is None:
         raise InputError("There is no data to fit.")
-    if (every := checkpoint_every_steps) is not None and (
-        type(every) is not int or every < 1 or not output_dir
-    ):
+    every = None if is_open(checkpoint_every_steps) else checkpoint_every_steps
+    if every is not None and (type(every) is not int or every < 1 or not output_dir):
         raise InputError("checkpoint_every_steps must be a whole number of at least 1, and needs output_dir.")
     if not isinstance(report, bool):
         raise InputError(f"report must be true or false, not {report!r}.")
@@ -70,12 +71,13 @@ def fit(
     check_options(options)
     for cap in options.keys() & set(recipe.CAPS):
         if (limit := options.pop(cap)) != -1:
-            settings[cap] = min(limit, settings[cap]) if settings.get(cap) else limit
-    reading = {name: value for name in READING if (value := settings.pop(name, None)) is not None}
+            settings[cap] = min(limit, settings[cap]) if not is_open(settings.get(cap)) else limit
+    reading = {k: v for k in (*READING, *MODEL_KEYWORDS) if (v := settings.pop(k, None)) is not None}
     stored = None if resume is None else checkpoint.read(resume)
     if stored:
         observed = observed or stored["model"]["observed"]
-        settings = recipe.resumed_settings(stored["settings"], settings)
+        family = "encoder" if "encoder" in settings else getattr(model, "family", "auto")
+        settings = recipe.resumed_settings(stored["settings"], settings, family)
         reading = {**stored["source"]["reading"], **reading}
         options = {**{k: v for k, v in stored["trainer"].items() if k in HARDWARE}, **options}
     Settings.of(**settings)

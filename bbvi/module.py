@@ -15,16 +15,18 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import nn
 
 from bbvi import distributed
+from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.inference.base import Curves, Inference
 from bbvi.inference.choose import choose
+from bbvi.models.glm.columns import listed
 from bbvi.posterior import Posterior
 from bbvi.runs import loaders
 from bbvi.runs.curves import History
-from bbvi.runs.own_copy import own_copy
+from bbvi.runs.own_copy import MODEL_KEYWORDS, own_copy
 from bbvi.runs.plain import plain
 from bbvi.settings import READING, Settings
 from bbvi.torch_state import scope, seeded
@@ -55,8 +57,11 @@ class ELBOModule(pl.LightningModule):
         self.automatic_optimization = False
         self.strict_loading = False  # `snapshot` carries the weights
         self.reading = {name: value for name in READING if (value := settings.pop(name, None)) is not None}
+        keywords = {name: value for name in MODEL_KEYWORDS if (value := settings.pop(name, None)) is not None}
+        if "columns" in keywords and not isinstance(model, Model):  # all that a user's callable is shown
+            self.reading["columns"] = listed(keywords.pop("columns"))
         self.settings = Settings.of(**settings)
-        self.model = own_copy(model, observed)
+        self.model = own_copy(model, observed, **keywords)
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP insists on a parameter to look after
         self.steps, self.history = 0, History()
         self.resumed_from_step: int | None = None
@@ -66,7 +71,7 @@ class ELBOModule(pl.LightningModule):
         self._posterior: Posterior | None = None
         self._processes, self._where = 1, torch.device("cpu")
         if data is not None:
-            self._learn(self.model.read(data, **self.reading))
+            self._learn(data)
 
     def posterior(self) -> Posterior:
         """The diagnosed result of the steps so far. With several processes, each one must call it."""
@@ -105,7 +110,7 @@ class ELBOModule(pl.LightningModule):
 
     def setup(self, stage: str) -> None:
         if self.table is None:
-            self._learn(self.model.read(loaders.all_rows(self.trainer), **self.reading))
+            self._learn(loaders.all_rows(self.trainer))
         # Each inference sums over the shards itself, so DDP must leave the model alone.
         self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name in self.model.state_dict()]
 
@@ -178,7 +183,12 @@ class ELBOModule(pl.LightningModule):
         ):
             yield
 
-    def _learn(self, table: Table) -> None:
+    def _learn(self, data: Any) -> None:
+        options = dict(self.reading)
+        columns = options.pop("columns", None)
+        table = self.model.read(data, **options)
+        if columns is not None:
+            table = table.select([table.find(name) for name in (*listed(self.model.observed), *columns)])
         self.started = time.perf_counter()
         with self._maths():
             self.model.adopt(self.model.learn(table))
@@ -236,6 +246,7 @@ class ELBOModule(pl.LightningModule):
             figures = {"elbo": result.elbo, "log_evidence": result.log_evidence}
             result.metrics |= {f"{k}_all_labellings": v + gain for k, v in figures.items() if v is not None}
         result.metrics = {
+            "objective": self.settings.objective,
             "batch_size": None,
             **result.metrics,
             "steps": self.steps,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -71,12 +71,18 @@ class Posterior(EncoderMethods):
         self._calls += 1
         stream = derived_seed(self._calls) if seed is None else int(seed)
         with scope(self.model.dtype):
-            return self.model.report(self.approximation.sample(int(n), stream))
+            draws = self.model.report(self.approximation.sample(int(n), stream))
+            return draws | {name: value.expand(int(n), *value.shape) for name, value in self._points.items()}
 
     @cached_property
     def mean(self) -> Values:
         with scope(self.model.dtype):
-            return self.approximation.mean(self.model)
+            return self.approximation.mean(self.model) | self._points
+
+    @property
+    def _points(self) -> Values:
+        """A model's own point estimates, which are the same in every draw."""
+        return getattr(self.model, "point_estimates", dict)()
 
     @property
     def coords(self) -> dict[str, list[Any]]:
@@ -103,6 +109,8 @@ class Posterior(EncoderMethods):
 
     def new_rows(self, data: Any, **reading: Any) -> Dataset:
         """``data`` under the training rows' columns, scaling and levels."""
+        if isinstance(data, Mapping) and data and all(map(np.isscalar, data.values())):  # one row
+            data = {name: [value] for name, value in data.items()}
         table = self.model.read(data, **{**self.reading, **reading})
         rows = Dataset(self.model.select(table, training=False), self.model)
         if not len(rows):

@@ -71,11 +71,20 @@ class Settings:
         for name in keywords.keys() - set(known):
             similar = difflib.get_close_matches(name, known) or known
             raise InputError(f"There is no setting {name!r}. Did you mean one of {similar}?")
-        return cls(**keywords)
+        return cls(**{name: _count(name, value) for name, value in keywords.items() if not is_open(value)})
 
     def given(self) -> dict[str, Any]:
         """The settings that differ from their defaults."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+def is_open(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
+
+
+def _count(name: str, value: Any) -> Any:
+    """1e4 is a float to Python and to Hydra, and a count to whoever typed it."""
+    return int(value) if name in LEAST_COUNTS and isinstance(value, float) and value.is_integer() else value
 
 
 def _is(value: Any, kind: type) -> bool:

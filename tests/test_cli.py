@@ -30,6 +30,16 @@ def laplace(latent, predictor, batch):
 def broken(latent, batch):
     return Normal(latent("slope", Normal(0.0, 5.0)) * undefined, 1.0)
 
+def measured(latent, predictor, batch):
+    return Normal(predictor, batch["spread"])
+
+class Decoder(torch.nn.Linear):
+    def __init__(self, code, row):
+        super().__init__(code, row)
+
+def encoder():
+    return torch.nn.Linear(3, 4)
+
 class Line(torch.nn.Module):
     def __init__(self, noise):
         super().__init__()
@@ -194,6 +204,49 @@ def test_a_resumed_command_may_repeat_its_keys_but_not_change_them(capsys):
         with pytest.raises(SystemExit):
             run(f"resume=first {change}")
         assert "keeps its own settings" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "first_only", "code"),
+    [
+        ("", "data.columns=[x]", "model=custom model.observed=y model.source=my.py:line"),
+        (
+            "model.components=2",
+            "likelihood.columns=spread",
+            "likelihood=custom likelihood.source=my.py:measured",
+        ),
+        ("model=vae", "likelihood.columns=spread", "likelihood=custom likelihood.source=my.py:laplace"),
+        ("model=vae", "", "family=encoder family.source=my.py:encoder model.decoder=my.py:Decoder"),
+    ],
+)
+def test_sources_may_come_with_their_groups_and_without_their_columns(line, first_only, code, capsys):
+    run(f"{line} {first_only} {code.replace('family=encoder', '')} data.path=data.csv max_steps=2", "first")
+    assert run(f"resume=first {code} max_steps=3")["resumed_from_step"] == 2
+    new = ["run=run", "data.path=data.csv", "hydra.run.dir=new", *code.split()]
+    with pytest.raises(SystemExit):
+        predict.main([*new, "family=flow"])
+    assert "not flow" in capsys.readouterr().err
+    predict.main(new)
+    pd.testing.assert_frame_equal(pd.read_csv("new/rows.csv"), pd.read_csv("run/rows.csv"))
+
+
+def test_a_custom_model_is_shown_only_the_chosen_columns(capsys):
+    with pytest.raises(SystemExit):
+        run(f"{CUSTOM} model.source=my.py:line data.columns=[spread]")
+    assert "'x'" in capsys.readouterr().err
+
+
+def test_auto_and_exponents_are_understood():
+    line = "inference=cavi batch_size=auto checkpoint.every_steps=auto early_stopping=false max_steps=1e1"
+    assert run(f"{line} data.path=data.csv")["steps"] == 10
+
+
+def test_a_sweep_compares_a_custom_likelihood_with_a_built_in_one(capsys):
+    line = "-m model=glm model.target=y data.path=data.csv max_steps=2 report=false likelihood=custom,normal"
+    train.main([*line.split(), "likelihood.source=my.py:laplace", "likelihood.columns=[spread]"])
+    printed = capsys.readouterr().out
+    assert "likelihood laplace" in printed
+    assert "likelihood normal" in printed
 
 
 def test_predicting_never_overwrites_a_run():

@@ -47,7 +47,7 @@ def test_changing_a_summary_leaves_the_next_one_alone(line):
 
 def test_the_repr_has_the_verdicts_and_the_parameters(line):
     text = repr(line)
-    assert "on 50 rows" in text
+    assert "on 50 of 50 rows" in text
     assert "Converged: yes. Reliable: yes." in text
     assert "coef[x]" in text
 

@@ -101,8 +101,8 @@ def _override(argument: str, config_name: str, sweeping: bool) -> str:
     prefix, key, value = match.groups()
     if prefix == "+" and "." not in key:  # perhaps a group of the user's own
         return argument
-    if config_name == "config" and key != "data" and (CONF / key).is_dir():
-        return f"{key}={value}"
+    if key != "data" and (CONF / key).is_dir():  # a group, which bbvi-predict only checks against the run
+        return f"{key}={value}" if config_name == "config" else f"++{key}.name={_quoted(value)}"
     return f"{prefix if key.startswith('hydra.') else '++'}{key}={_value(key, value, sweeping)}"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,21 @@ BLACK_BOX_KEYS = {"inference", "family", "estimator", "optimizer", "likelihood",
 COLUMNS = ("inference", "elbo", "elbo_all_labellings", "log_evidence", "perplexity", "converged", "reliable")
 
 
-def under_one_method(config: Config) -> Config:
+def comparable(config: Config) -> Config:
+    """The config of one run among several that are to be compared."""
+    return _under_one_method(_without_idle_source(config))
+
+
+def _without_idle_source(config: Config) -> Config:
+    """In ``likelihood=custom,poisson``, the source and its columns are for the custom one alone."""
+    likelihood = config["likelihood"]
+    swept = any(argument.startswith("likelihood=") and "custom" in argument for argument in sys.argv)
+    if likelihood["name"] == "custom" or not swept:
+        return config
+    return {**config, "likelihood": {k: v for k, v in likelihood.items() if k not in ("source", "columns")}}
+
+
+def _under_one_method(config: Config) -> Config:
     """A sweep over a mixture's size takes CAVI throughout, where `auto` would change method along the way."""
     typed = {key.partition(".")[0] for key in typed_keys()}
     if "model.components" not in typed_keys() or typed & BLACK_BOX_KEYS:
@@ -60,6 +75,7 @@ class Sweep:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if finished:
             lines.append("A higher ELBO is better, among runs on the same rows and columns.")
+            lines.append("A gap of under 2 nats is weak evidence: prefer the simpler model.")
         if len({metrics.get("inference") for metrics in finished}) > 1:
             lines.append("These runs used different methods; set inference= to compare models under one.")
         if "elbo_all_labellings" in columns:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from functools import partial
@@ -24,7 +25,7 @@ from bbvi.cli.keys import (
     instance,
     section,
 )
-from bbvi.cli.sweep import Sweep, under_one_method
+from bbvi.cli.sweep import Sweep, comparable
 from bbvi.errors import InputError
 from bbvi.settings import Settings
 
@@ -37,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
 
     def task(config: app.Config, folder: Path) -> None:
         if HydraConfig.get().mode is RunMode.MULTIRUN:
-            sweep.run(partial(train, under_one_method(config), folder), folder)
+            sweep.run(partial(train, comparable(config), folder), folder)
         else:
             train(config, folder)
 
@@ -54,7 +55,7 @@ def train(config: app.Config, folder: Path) -> None:
         keys = {key: value for key, value in keys.items() if _chosen(key, value)}
     _check(keys)
     keywords = {name: keys[key] for key, name in FIT_KEYWORDS.items() if key in keys}
-    Settings(**{name: value for name, value in keywords.items() if name in Settings.__dataclass_fields__})
+    Settings.of(**{name: value for name, value in keywords.items() if name in Settings.__dataclass_fields__})
 
     import bbvi
 
@@ -63,11 +64,17 @@ def train(config: app.Config, folder: Path) -> None:
         keywords["encoder"] = code.pop("encoder")
     if optimizer := section(keys, "optimizer"):
         keywords["optimizer"] = _optimizer(optimizer)
+    if "data.columns" in keys and "model" in code and not _takes_columns(code["model"]):
+        keywords["columns"] = keys.pop("data.columns")
     model, observed, path = (_resumed_model if "resume" in keys else _new_model)(keys, code)
     trainer = instantiate(section(keys, "trainer"), _convert_="all") or {}
     bbvi.fit(
         model, str(path), observed=observed, output_dir=folder, verbose=True, trainer=trainer, **keywords
     )
+
+
+def _takes_columns(model: Any) -> bool:
+    return isinstance(model, type) and "columns" in inspect.signature(model).parameters
 
 
 def _chosen(key: str, value: Any) -> bool:
@@ -130,13 +137,13 @@ def _new_model(keys: Keys, code: Keys) -> tuple[Any, str | None, Any]:
 def _resumed_model(keys: Keys, code: Keys) -> tuple[Any, str | None, Any]:
     """The stored model. Keys that the user repeats go into it, so that `fit` can refuse a changed one."""
     from bbvi.runs import checkpoint
-    from bbvi.runs.recipe import rebuild_model, require_code
+    from bbvi.runs.recipe import rebuild_model, require_code, with_stored_columns
 
     stored = checkpoint.read(str(keys["resume"]))
     recipe, path = stored["model"], keys.get("data.path", stored["source"]["path"])
     if path is None:
         raise InputError("That run was given its data in Python; name the same rows with data.path=FILE.")
-    arguments = _model_arguments(keys, code)
+    arguments = _model_arguments(keys, with_stored_columns(recipe, code))
     if not recipe["built_in"]:
         require_code(["model"], code)
         model = instance(code["model"], arguments, 0)

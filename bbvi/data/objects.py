@@ -21,6 +21,9 @@ def read_object(source: Any, conventions: Conventions, rows_of: str | None = Non
     library = type(source).__module__.partition(".")[0]
     if library == "polars" and hasattr(source, "collect"):
         source = source.collect()
+    if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
+        names = dict.fromkeys(name for row in source for name in row)
+        source = {name: np.fromiter((row.get(name) for row in source), object) for name in names}
     if hasattr(source, "to_frame"):  # a series
         source = source.to_frame("x" if source.name in (None, "") else source.name)
     if hasattr(source, "iloc"):

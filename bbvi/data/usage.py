@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from bbvi.data.dataset import Dataset
+from bbvi.data.table import Table
 
 LISTED = 10  # rows or columns named
 
 
 def describe_rows(data: Dataset) -> list[str]:
     table = data.table
-    columns = _some(list(table.columns), len(table.columns))
-    lines = [*table.notes, f"Used {len(data):,} of {len(table):,} rows, with columns {columns}."]
+    lines = [*table.notes, f"Used {len(data):,} of {len(table):,} rows{_contents(table)}."]
     if data.kept is not None:
         count = len(table) - len(data)
         left_out = np.ones(len(table), bool)
@@ -22,6 +22,17 @@ def describe_rows(data: Dataset) -> list[str]:
         numbers = _some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
         lines.append(f"Left out {count:,} with a missing or unusable cell: row{'s' * (count > 1)} {numbers}.")
     return lines
+
+
+def _contents(table: Table) -> str:
+    arrays = [
+        f" of {name} ({' × '.join(f'{size:,}' for size in column.shape[1:])} values each)"
+        for name, column in table.columns.items()
+        if column.ndim > 1
+    ]
+    names = [name for name, column in table.columns.items() if column.ndim == 1]
+    columns = f", with column{'s' * (len(names) > 1)} {_some(names, len(names))}" if names else ""
+    return " and".join(arrays[:LISTED]) + columns
 
 
 def _some(items: list[Any], count: int) -> str:

@@ -11,6 +11,7 @@ import torch
 from bbvi import models
 from bbvi.core.model import Model
 from bbvi.errors import InputError
+from bbvi.likelihoods import resolve
 from bbvi.models.custom import Custom
 from bbvi.models.density import Density
 from bbvi.runs.plain import plain, split_code
@@ -30,7 +31,16 @@ def describe_model(model: Model) -> dict[str, Any]:
         "observed": model.observed if isinstance(model, Custom) else None,
         "arguments": arguments,
         "code": code,
+        "likelihood_columns": list(getattr(model, "extras", ())) if "likelihood" in code else [],
     }
+
+
+def with_stored_columns(recipe: dict[str, Any], code: dict[str, Any]) -> dict[str, Any]:
+    """The code passed again, its likelihood reading the columns that it read in the run."""
+    columns, likelihood = recipe.get("likelihood_columns"), code.get("likelihood")
+    if not columns or not callable(likelihood) or getattr(likelihood, "columns", None):
+        return code
+    return code | {"likelihood": resolve(likelihood, columns)}
 
 
 def rebuild_model(recipe: dict[str, Any], code: dict[str, Any]) -> Any:
@@ -45,7 +55,7 @@ def rebuild_model(recipe: dict[str, Any], code: dict[str, Any]) -> Any:
         return code["model"]
     if (kind := _built_in(recipe["name"])) is None:
         raise InputError(f"This bbvi has no model {recipe['name']!r}.")
-    return kind(**recipe["arguments"], **code)
+    return kind(**recipe["arguments"], **with_stored_columns(recipe, code))
 
 
 def require_code(needed: list[str], given: dict[str, Any]) -> None:
@@ -72,15 +82,17 @@ def describe_settings(settings: Settings) -> dict[str, Any]:
     return {"values": values, "code": code}
 
 
-def resumed_settings(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The run's own settings, with its code passed again and perhaps new caps."""
+def resumed_settings(stored: dict[str, Any], given: dict[str, Any], family: str) -> dict[str, Any]:
+    """The run's own settings, with its code passed again and perhaps new caps. ``family`` is auto's."""
     given = {name: value for name, value in given.items() if value is not None}
     require_code(stored["code"], given)
     values = dict(stored["values"])
-    asked = {**given, "optimizer": _describe_optimizer(given.get("optimizer")) or given.get("optimizer")}
-    Settings.of(**given)
-    fixed = [name for name in given if name not in (*CAPS, *stored["code"])]
-    _refuse_changes({**vars(Settings()), **values}, asked, fixed)
+    asked = vars(Settings.of(**given)).copy()
+    asked["optimizer"] = _describe_optimizer(asked["optimizer"]) or asked["optimizer"]
+    before = {**vars(Settings()), **values}
+    if family == "encoder" and {before["family"], asked["family"]} == {"auto", "encoder"}:
+        given.pop("family", None)  # two names for the same thing
+    _refuse_changes(before, asked, [name for name in given if name not in (*CAPS, *stored["code"])])
     if "optimizer" in values:
         values["optimizer"] = partial(
             torch_optimizer(values["optimizer"]["name"]), **values["optimizer"]["options"]

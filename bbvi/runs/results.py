@@ -42,11 +42,8 @@ def write(posterior: Posterior, folder: Folder, header: dict[str, Any], *, repor
     write_table(folder, "rows.csv", posterior.row_frames(posterior.data))
     _write_if_possible(folder, tree.FILE, lambda: tree.as_bytes(tree.build(posterior)))
     if report:
-        _write_if_possible(
-            folder,
-            "report.html",
-            lambda: page.render(posterior, metrics(posterior), describe_rows(posterior.data)),
-        )
+        used = describe_rows(posterior.data)
+        _write_if_possible(folder, "report.html", lambda: page.render(posterior, metrics(posterior), used))
     given = {"model": header["model"]["arguments"], "data": header["source"], **header["settings"]["values"]}
     content = _finite(metrics(posterior) | {"settings": given})
     folder.write("metrics.json", json.dumps(content, indent=2, allow_nan=False, default=str) + "\n")
@@ -82,13 +79,14 @@ def metrics(posterior: Posterior) -> dict[str, Any]:
 
 
 def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
-    figures = posterior.metrics
+    figures, steps = posterior.metrics, posterior.metrics["steps"]
     chosen = ", ".join(f"{name}={figures[name]}" for name in CHOSEN if figures.get(name) is not None)
     error = f" ± {posterior.elbo_se:,.2f}" if (posterior.elbo_se or 0) >= 0.005 else ""
+    evidence = "" if posterior.log_evidence is None else f" Log evidence: {posterior.log_evidence:,.2f}."
     lines = [
         *posterior.notes,
-        f"Method: {chosen}; {figures['steps']:,} steps in {figures['fit_seconds']:.2f} s.",
-        f"ELBO: {posterior.elbo:,.2f}{error} nats.",
+        f"Method: {chosen}; {steps:,} step{'s' * (steps != 1)} in {figures['fit_seconds']:.2f} s.",
+        f"ELBO: {posterior.elbo:,.2f}{error} nats.{evidence}",
         *(f"{name}: {value:,.4g}" for name, value in figures.items() if name.startswith(SHOWN) and value),
         *(VERDICTS[name, getattr(posterior, name)] for name in ("converged", "reliable")),
         *(f"  {sentence}" for sentence in posterior.advice),

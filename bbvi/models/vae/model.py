@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -159,7 +161,8 @@ class VAE(Model):
     def _decoder(self) -> nn.Module:
         learned, outputs = self.learned, self.origin.numel()
         if self.arguments.get("decoder") is not None:
-            decoder = own_network(self.arguments["decoder"], "decoder").to("cpu", self.dtype)
+            given = _sized(self.arguments["decoder"], self.code_width, outputs)
+            decoder = own_network(given, "decoder").to("cpu", self.dtype)
             if (found := tried(decoder, torch.zeros(2, self.code_width), "decoder").shape[1]) != outputs:
                 raise InputError(f"The decoder gives {found:,} values a row, but the data needs {outputs:,}.")
             return decoder
@@ -212,3 +215,12 @@ class VAE(Model):
 
     def tables(self, approximation: Approximation) -> dict[str, pd.DataFrame]:
         return results.tables(self, approximation)
+
+
+def _sized(maker: Any, inputs: int, outputs: int) -> Any:
+    """A decoder's class or function that needs two arguments gets the sizes of a code and of a row."""
+    if isinstance(maker, nn.Module) or not callable(maker):
+        return maker
+    parameters = inspect.signature(maker).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    return partial(maker, inputs, outputs) if len(needed) == 2 else maker

@@ -131,10 +131,12 @@ class PPCA(VAE):
         x, directions = (x - self.origin) / self.gain, self.decoder.directions
         return x + (x @ directions * (1 / self.decoder.sds - 1)) @ directions.T
 
-    def summarised(self, approximation: Approximation) -> tuple[Values, Tensor]:
+    def point_estimates(self) -> Values:
         mean = self.origin + self.gain * self.decoder.bias
-        points = {"sigma": self.sigma, "mean": mean, "loadings": self.loadings}
-        return {name: value.detach()[None] for name, value in points.items()}, torch.ones(1)
+        return {"sigma": self.sigma.detach(), "mean": mean.detach(), "loadings": self.loadings}
+
+    def summarised(self, approximation: Approximation) -> tuple[Values, Tensor]:
+        return {name: value[None] for name, value in self.point_estimates().items()}, torch.ones(1)
 
     def dims(self) -> dict[str, list[str]]:
         return {"mean": ["column"], "loadings": ["column", "factor"]}
