@@ -48,12 +48,12 @@ class Products:
     def __init__(self, dim: int) -> None:
         self.dim, self.width = dim, (dim + 1) * (dim + 2) // 2
         self.first, self.second = torch.triu_indices(dim + 1, dim + 1)
-        self._upper = ((self.first - 1) * dim + self.second - 1)[dim + 1 :]
+        self.upper = ((self.first - 1) * dim + self.second - 1)[dim + 1 :]
         self._repeats = 2.0 - (self.first == self.second)[dim + 1 :].to(torch.get_default_dtype())
 
     def pack(self, constant: Tensor, linear: Tensor, quadratic: Tensor) -> Tensor:
         """The coefficients of constant + linearᵀx + xᵀ quadratic x, for each of K symmetric forms."""
-        upper = quadratic.flatten(1).index_select(1, self._upper) * self._repeats
+        upper = quadratic.flatten(1).index_select(1, self.upper) * self._repeats
         return torch.cat([constant[:, None], linear, upper.expand(len(linear), -1)], 1)
 
     @property
@@ -80,14 +80,14 @@ class _Implicit:
 
     def __init__(self, products: Products, x: Tensor) -> None:
         self.products, self.points = products, x
-        self.lifted = torch.cat([x.new_ones(len(x), 1), x], 1)
 
     def scores(self, coefficients: Tensor) -> Tensor:
-        products, x = self.products, self.lifted
+        products, x = self.products, self.points
         rows = BLOCK_CELLS // products.width
         if x.is_cpu and rows >= 100 and len(coefficients) >= 8:  # half the arithmetic of the general way
             room = x.new_empty(products.width * min(rows, len(x)))
-            return torch.cat([coefficients @ products.written_out(p[:, 1:], room) for p in x.split(rows)], 1)
+            return torch.cat([coefficients @ products.written_out(p, room) for p in x.split(rows)], 1)
+        x = torch.cat([x.new_ones(len(x), 1), x], 1)
         form, scores = x.new_zeros(x.shape[1], x.shape[1]), []
         for packed in coefficients:
             form[products.first, products.second] = packed
@@ -98,6 +98,7 @@ class _Implicit:
         sums = []
         for weight in weights:
             members = (weight > NEGLIGIBLE).nonzero()[:, 0] if weight.is_cpu else torch.arange(len(weight))
-            x = self.lifted.index_select(0, members)
-            sums.append(x.T @ (x * weight.index_select(0, members)[:, None]))
-        return torch.stack(sums)[:, self.products.first, self.products.second]
+            x, shares = self.points.index_select(0, members), weight.index_select(0, members)
+            squares = (x.T @ (x * shares[:, None])).take(self.products.upper)
+            sums.append(torch.cat([shares.sum(0, True), shares @ x, squares]))
+        return torch.stack(sums)

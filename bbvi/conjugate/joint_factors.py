@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -134,11 +135,14 @@ class NormalWishart(Factor):
     def __init__(self, loc: Any, count: Any, df: Any, scatter: Any) -> None:
         self.loc, self.count, self.df, self.scatter = as_floats(loc, count, df, scatter)
         self.dim, self.sharing = self.loc.shape[-1], len(self.loc) // len(self.df)
-        root = cholesky(self.scatter)
-        inverse = torch.linalg.solve_triangular(root, torch.eye(self.dim), upper=False)
-        self.scale = inverse.mT @ inverse
-        self._log_det = self.dim * math.log(2) - 2 * log_diagonal(root)  # of 2 × scale
+        self._root = cholesky(self.scatter)
+        self._log_det = log_diagonal(self._root).mul(-2).add(self.dim * math.log(2))  # of 2 × scale
         self._halves = (self.df[:, None] - torch.arange(self.dim)) / 2
+
+    @cached_property
+    def scale(self) -> Tensor:
+        inverse = torch.linalg.solve_triangular(self._root, torch.eye(self.dim).to(self._root), upper=False)
+        return inverse.mT @ inverse
 
     @property
     def natural(self) -> Tensors:

@@ -32,14 +32,19 @@ def optima(engine: Engine, features: Features, random: torch.Generator) -> list[
 def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: int = MERGES) -> list[Sweep]:
     """The leaders, after merging and splitting the best one's components for as long as that helps."""
     for _ in range(min(2 * (engine.shape[0] - 1), MOST_MOVES)):
-        best, coefficients = leaders[0], engine.coefficients(leaders[0].target)
-        labels = Labels().memberships(coefficients, features)
-        moves = [*_merges(labels, merges), *_splits(labels, features.scores(coefficients), features.points)]
+        best = leaders[0]
+        moves = _moves(engine.coefficients(best.target), features, merges)
         rivals = race(engine, Rows([features]), _starts(engine, features, moves), best.bound + DISTINCT)
         if not rivals or rivals[0].bound < best.bound + DISTINCT:
             break
         leaders = [rivals[0], best]
     return [sweep for sweep in leaders if sweep.bound > leaders[0].bound - RIVAL]
+
+
+def _moves(coefficients: Tensor, features: Features, merges: int) -> Iterator[Tensor]:
+    labels = Labels().memberships(coefficients, features)
+    yield from _merges(labels, merges)
+    yield from _splits(labels, features.totals(labels) @ coefficients.T, features.points)
 
 
 def _starts(engine: Engine, features: Features, labellings: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -76,18 +81,20 @@ def _merges(labels: Tensor, count: int) -> Iterator[Tensor]:
             yield _merged(labels, *divmod(pair, len(labels)))
 
 
-def _splits(labels: Tensor, scores: Tensor, points: Tensor) -> Iterator[Tensor]:
-    """The least needed component gives up its rows, and takes half of one that is skewed or has two humps."""
-    fits = labels @ scores.T
+def _splits(labels: Tensor, fits: Tensor, points: Tensor) -> Iterator[Tensor]:
+    """The least needed component gives up its rows, and takes half of one that is skewed or has two humps.
+
+    ``fits[j, k]`` is the log density of component j's rows under component k.
+    """
     losses = (fits.diagonal()[:, None] - fits).fill_diagonal_(math.inf)  # from giving one's rows to another
     freed, kept = divmod(int(losses.argmin()), len(labels))
     merged = _merged(labels, kept, freed)
-    weights = merged / merged.sum(1, True).clamp(min=1e-9)
-    along = _principal_scores(weights, points)
-    squares = weights * along.square()
-    second, third, fourth = squares.sum(1), squares.mul_(along).sum(1), squares.mul_(along).sum(1)
+    along, sizes = _principal_scores(merged, points), merged.sum(1)
+    powers = merged * along
+    second, third, fourth = (powers.mul_(along).sum(1) / sizes.clamp(min=1e-9) for _ in range(3))
+    del powers
     bimodality = ((third**2 / second**3 + 1) / (fourth / second**2)).nan_to_num(0)  # 1/3 ± 0.54/√n if Normal
-    evidence, splits = ((bimodality - 1 / 3) * merged.sum(1).sqrt() / 0.54).topk(SPLITS)
+    evidence, splits = ((bimodality - 1 / 3) * sizes.sqrt() / 0.54).topk(SPLITS)
     for z, split in zip(evidence.tolist(), splits.tolist(), strict=True):
         if z > SPLIT_EVIDENCE:
             move = merged.clone()
@@ -105,8 +112,15 @@ def _merged(labels: Tensor, kept: int, freed: int) -> Tensor:
 
 def _principal_scores(weights: Tensor, points: Tensor) -> Tensor:
     """Each row's place along each component's longest axis, by power iteration."""
-    means, axes = weights @ points, 1 + torch.arange(points.shape[1]).to(points).sin()
-    for _ in range(6):
-        along = axes @ points.T - (axes * means).sum(1, True)
-        axes = torch.nn.functional.normalize((weights * along) @ points, dim=1)
-    return along
+    means = weights @ points / weights.sum(1, True).clamp(min=1e-9)
+    axes, room = (
+        (1 + torch.arange(points.shape[1]).to(points).sin()).expand_as(means),
+        torch.empty_like(weights),
+    )
+
+    def along() -> Tensor:
+        return torch.mm(axes, points.T, out=room).sub_((axes * means).sum(1, True))
+
+    for _ in range(5):
+        axes = torch.nn.functional.normalize(along().mul_(weights) @ points, dim=1)
+    return along()

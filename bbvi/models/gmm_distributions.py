@@ -12,6 +12,7 @@ from torch.distributions import Distribution, constraints
 from bbvi.conjugate.factors import LOG_2PI
 from bbvi.conjugate.features import Products
 from bbvi.conjugate.joint_factors import log_diagonal
+from bbvi.conjugate.statement import LOG_2
 
 
 class Mixture(Distribution):
@@ -29,7 +30,7 @@ class Mixture(Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         if self.labels is None:
-            return self.components.table(value, self.log_weights + self.shift).logsumexp(0)
+            return _log_sum_exp(self.components.table(value, self.log_weights + self.shift))
         table = self.components.table(value, torch.full_like(self.log_weights, self.shift))
         return table.gather(0, self.labels.long()[None])[0]
 
@@ -39,6 +40,13 @@ class Mixture(Distribution):
         labels = drawn if self.labels is None else self.labels.long().expand(rows)
         from_each = self.components.expand((*rows, len(self.log_weights))).sample()
         return from_each.take_along_dim(labels[..., None, None], -2)[..., 0, :]
+
+
+def _log_sum_exp(table: Tensor) -> Tensor:
+    """Over the components, in place: torch's own exponentiates twice, and slowly for distant components."""
+    with torch.no_grad():
+        top = table.amax(0).nan_to_num(neginf=0.0)
+    return table.sub_(top).mul_(1 / LOG_2).exp2_().sum(0).log() + top
 
 
 class WishartFactor(Distribution):

@@ -91,7 +91,8 @@ class Cells:
         self.cells = cells
 
     def table(self, x: Tensor, log_weights: Tensor) -> Tensor:
-        return log_weights[:, None] + self.cells.log_prob(x[:, None]).sum(-1).T
+        x = x.T.contiguous().T  # arithmetic is vectorised along the axis that is contiguous
+        return log_weights[:, None] + self.cells.log_prob(x[:, None]).permute(1, 2, 0).sum(1)
 
     def expand(self, batch_shape: Any) -> Distribution:
         return self.cells.expand(torch.Size((*batch_shape, self.cells.batch_shape[-1])))
