@@ -3,9 +3,9 @@
 A right posterior's 90% intervals then cover the truth in 90% of replications, whatever the model.
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from statistics import median
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.distributions import Bernoulli, Distribution, HalfNormal, LogNormal, 
 
 import bbvi
 from benchmarks.accuracy import DRAWS, scalars
-from benchmarks.measure import timed
+from benchmarks.measure import spawned, timed
 
 ROWS, FEATURES, GROUPS = 40, 3, 8
 
@@ -35,28 +35,34 @@ def hierarchy(latent: Any, batch: Mapping[str, Tensor]) -> Distribution:
 def run(quick: bool) -> list[dict]:
     replications = 40 if quick else 1000
     design = torch.randn(ROWS, FEATURES, generator=torch.Generator().manual_seed(0))
-    return [
-        *coverage_rows(logistic_regression, {"x": design}, replications),
-        *coverage_rows(hierarchy, {"group": torch.arange(ROWS) % GROUPS}, replications),
-    ]
+    jobs = {logistic_regression: {"x": design}, hierarchy: {"group": torch.arange(ROWS) % GROUPS}}
+    with spawned(torch.get_num_threads(), torch.set_num_threads, 1) as pool:  # one fit on each core
+        return [
+            row
+            for model, inputs in jobs.items()
+            for row in coverage_rows(
+                model, pool.map(partial(replicate, model, inputs), range(replications), chunksize=10)
+            )
+        ]
 
 
-def coverage_rows(model: Callable, inputs: dict[str, Tensor], replications: int) -> list[dict]:
+def coverage_rows(model: Callable, replications: Iterable[tuple[dict[str, bool], float]]) -> list[dict]:
     """One row for each scalar parameter, with the median time of a fit."""
-    covered: Counter[str] = Counter()
-    times = []
-    for seed in range(replications):
-        truth, y = simulate(model, inputs, seed)
-        posterior, seconds = timed(bbvi.fit, model, inputs | {"y": y}, observed="y", seed=seed)
-        times.append(seconds)
-        draws = posterior.sample(DRAWS)
-        for name, below in scalars({name: draws[name] < value for name, value in truth.items()}).items():
-            covered[name] += bool(0.05 <= below.mean() <= 0.95)
+    covered, times = zip(*replications, strict=True)
     row = {"tool": "bbvi", "seconds": median(times)}
     return [
-        {"job": f"{model.__name__}: {name}"} | row | {"coverage": count / replications}
-        for name, count in covered.items()
+        {"job": f"{model.__name__}: {name}"} | row | {"coverage": mean(each[name] for each in covered)}
+        for name in covered[0]
     ]
+
+
+def replicate(model: Callable, inputs: dict[str, Tensor], seed: int) -> tuple[dict[str, bool], float]:
+    """Whether each interval covers the truth, and the time of the fit."""
+    truth, y = simulate(model, inputs, seed)
+    posterior, seconds = timed(bbvi.fit, model, inputs | {"y": y}, observed="y", seed=seed)
+    draws = posterior.sample(DRAWS)
+    below = scalars({name: draws[name] < value for name, value in truth.items()})
+    return {name: bool(0.05 <= each.mean() <= 0.95) for name, each in below.items()}, seconds
 
 
 def simulate(model: Callable, inputs: dict[str, Tensor], seed: int) -> tuple[dict[str, Tensor], Tensor]:

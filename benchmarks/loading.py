@@ -22,7 +22,7 @@ Tools = dict[str, Callable[[], Any]]
 
 def run(quick: bool) -> list[dict]:
     """The best time of each tool at each job. The tools take turns, so that other load hits all alike."""
-    rows, repeats = (20_000, 1) if quick else (1_000_000, 5)
+    rows, repeats = (20_000, 1) if quick else (1_000_000, 3)
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for job, tools in _jobs(Path(folder), rows).items():

@@ -34,21 +34,26 @@ def in_fresh_process(job: Callable[..., Any], *args: Any, imports: Iterable[str]
 
     The job's own module and `imports` are loaded first, and count toward neither time nor memory.
     """
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+    with spawned(1) as pool:
         return pool.submit(_measure, job, args, tuple(imports)).result()
 
 
+def spawned(workers: int, initializer: Callable[..., Any] | None = None, *args: Any) -> ProcessPoolExecutor:
+    """New interpreters, each of which first calls `initializer(*args)`."""
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), initializer, args)
+
+
 def with_anonymous_peak(job: Callable[..., Any], *args: Any) -> tuple[Any, float | None]:
-    """The job's result, and the most megabytes that no file backed. Linux keeps no such peak: it is polled."""
+    """The job's result, and the most megabytes that no file backed, which Linux leaves us to poll."""
     if not _PROCESS_STATUS.exists():
         return job(*args), None
     done = threading.Event()
 
     def watch() -> float:
-        peak = _status_mb("RssAnon")
+        peak = 0.0
         while not done.wait(0.01):
             peak = max(peak, _status_mb("RssAnon"))
-        return peak
+        return max(peak, _status_mb("RssAnon"))
 
     with ThreadPoolExecutor(1) as pool:
         watcher = pool.submit(watch)

@@ -2,7 +2,8 @@
 
 Clusters are unequal, correlated and touch their neighbours. Both tools are scored alike, by the log
 likelihood of new rows at their posterior means. Memory, which includes the data, is measured in a fresh
-process, and a short time on the second fit there.
+process, and a short time on the second fit there. About 20 MB of bbvi's memory is torch's code,
+paged in on first use.
 """
 
 import tempfile
@@ -25,6 +26,7 @@ from benchmarks.measure import in_fresh_process, timed
 
 COMPONENTS = {2: 5, 10: 10, 50: 20}  # for each number of columns
 HELD_OUT = 20_000
+SWEEP_ONLY = {(10**4, 2), (10**4, 10), (10**6, 50)}  # whole fits that are trivial, or take the peer minutes
 
 
 def run(quick: bool) -> list[dict]:
@@ -35,7 +37,8 @@ def run(quick: bool) -> list[dict]:
         new, x = np.split(clusters(rows, dim), [HELD_OUT])
         for tool, sweep, fit in (("bbvi", _our_sweep, _our_fit), ("scikit-learn", _their_sweep, _their_fit)):
             found.append({"job": f"sweep, {job}", "tool": tool, "seconds": sweep(x)})
-            found.append({"job": f"fit, {job}", "tool": tool, **_measured(fit, x, new)})
+            if (rows, dim) not in SWEEP_ONLY:
+                found.append({"job": f"fit, {job}", "tool": tool, **_measured(fit, x, new)})
     return sorted(found, key=lambda row: row["job"][0] == "f")
 
 
@@ -69,10 +72,14 @@ def _our_fit(x: np.ndarray):
     return [posterior.mean[name].numpy() for name in ("weights", "means", "covariances")]
 
 
-def _their_fit(x: np.ndarray, **options):
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        peer = BayesianGaussianMixture(n_components=COMPONENTS[x.shape[1]], random_state=0, **options).fit(x)
+def _their_fit(x: np.ndarray):
+    peer = _peer(x)
     return peer.weights_, peer.means_, peer.covariances_
+
+
+def _peer(x: np.ndarray, **options) -> BayesianGaussianMixture:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return BayesianGaussianMixture(n_components=COMPONENTS[x.shape[1]], random_state=0, **options).fit(x)
 
 
 def _our_sweep(x: np.ndarray) -> float:
@@ -84,13 +91,10 @@ def _our_sweep(x: np.ndarray) -> float:
 
 
 def _their_sweep(x: np.ndarray) -> float:
-    """What further iterations add to a fit of one."""
-    extra, options = _repeats(x), {"tol": 0, "init_params": "random_from_data"}
-    one, more = (
-        min(timed(_their_fit, x, max_iter=n, **options)[1] for _ in range(2)) for n in (1, 1 + extra)
-    )
-    return (more - one) / extra
+    """The two calls that make up an iteration of its `fit`."""
+    peer = _peer(x[:5000], max_iter=1)
+    return min(timed(lambda: peer._m_step(x, peer._e_step(x)[1]))[1] for _ in range(_repeats(x)))
 
 
 def _repeats(x: np.ndarray) -> int:
-    return int(np.clip(2e6 // x.size, 2, 30))
+    return int(np.clip(4e6 // x.size, 1, 30))

@@ -10,7 +10,7 @@ COLUMNS, CLUSTERS = 10, 5
 
 def clustered(rows: int, seed: int = 0) -> np.ndarray:
     """The same five clusters under every seed."""
-    centres, random = np.random.default_rng(0).normal(0, 2, (CLUSTERS, COLUMNS)), _random(seed)
+    centres, random = np.random.default_rng(0).normal(0, 4, (CLUSTERS, COLUMNS)), _random(seed)
     return centres[random.integers(CLUSTERS, size=rows)] + random.standard_normal((rows, COLUMNS))
 
 

@@ -1,6 +1,6 @@
-"""Every tool on every posterior."""
+"""bbvi and NumPyro on every posterior; Pyro and PyMC on a few."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -15,19 +15,24 @@ from benchmarks.seeds import over_seeds
 
 QUICK_NAMES = ("earnings", "eight_schools")
 """In quick mode only NUTS stands beside bbvi, and only on these."""
+PYRO_NAMES, PYMC_NAMES = QUICK_NAMES, (*QUICK_NAMES, "arK", "gauss_mix")
+"""These two take far longer than the other peers."""
 
 
 class Peer(NamedTuple):
     fit: Callable[[Callable, dict], tuple[dict, float]]
     """From a model and its data to draws and seconds."""
     models: ModuleType
+    names: Collection[str] = NAMES
 
 
 def run(quick: bool, data: Path) -> list[dict]:
     problems = [load(name, data) for name in NAMES]
     rows = [bbvi_row(problem, quick) for problem in problems]
     for tool, peer in installed_peers(quick).items():
-        rows += [peer_row(p, tool, peer) for p in problems if not quick or p.name in QUICK_NAMES]
+        rows += [
+            peer_row(p, tool, peer) for p in problems if p.name in (QUICK_NAMES if quick else peer.names)
+        ]
     return sorted(rows, key=lambda row: NAMES.index(row["job"]))
 
 
@@ -57,10 +62,10 @@ def installed_peers(quick: bool) -> dict[str, Peer]:
     if not quick and installed("pyro"):
         from benchmarks.peers import with_pyro
 
-        peers["Pyro SVI"] = Peer(with_pyro.svi, models)
+        peers["Pyro SVI"] = Peer(with_pyro.svi, models, PYRO_NAMES)
     if not quick and installed("pymc"):
         from benchmarks.peers import with_pymc
         from benchmarks.posteriors import pymc_models
 
-        peers["PyMC ADVI"] = Peer(with_pymc.advi, pymc_models)
+        peers["PyMC ADVI"] = Peer(with_pymc.advi, pymc_models, PYMC_NAMES)
     return peers

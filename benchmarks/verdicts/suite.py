@@ -7,16 +7,14 @@ from benchmarks.verdicts.models import MODELS, Series
 
 WRONG, RIGHT = 0.3, 0.1
 DRAWS = 20_000  # heavy tails make a sample's sd noisy
-SEEDS = 3
 QUICK_NAMES = ("funnel(0.3, dim=2)", "funnel(3, dim=10)", "banana(2, dim=2)", "student_t(30, dim=10)")
 
 
 def run(quick: bool) -> list[dict]:
-    if quick:
-        rows = [verdict_row(name, DENSITIES[name], seed=0) for name in QUICK_NAMES]
-    else:
-        targets = DENSITIES | (MODELS if installed("numpyro") else {})
-        rows = [verdict_row(name, target, seed) for name, target in targets.items() for seed in range(SEEDS)]
+    targets = DENSITIES | (MODELS if not quick and installed("numpyro") else {})
+    rows = [
+        verdict_row(name, targets[name], seed) for seed, name in enumerate(QUICK_NAMES if quick else targets)
+    ]
     wrong = [bool(row["reliable"]) for row in rows if row["error"] > WRONG]
     right = [not row["reliable"] for row in rows if row["error"] < RIGHT]
     return [
