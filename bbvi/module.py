@@ -58,7 +58,8 @@ class ELBOModule(pl.LightningModule):
         self.strict_loading = False  # `snapshot` carries the weights
         self.reading = {name: value for name in READING if (value := settings.pop(name, None)) is not None}
         keywords = {name: value for name in MODEL_KEYWORDS if (value := settings.pop(name, None)) is not None}
-        if "columns" in keywords and not isinstance(model, Model):  # all that a user's callable is shown
+        chooses = isinstance(model, Model) and "columns" in model.arguments
+        if "columns" in keywords and not chooses:  # then they are all that the model is shown
             self.reading["columns"] = listed(keywords.pop("columns"))
         self.settings = Settings.of(**settings)
         self.model = own_copy(model, observed, **keywords)

@@ -118,6 +118,26 @@ def test_names_need_no_inner_quotes(columns, call):
     assert (path, model.arguments["columns"]) == (file, ["Größe (cm)", "a b"])
 
 
+def test_names_that_look_like_numbers_stay_as_typed(call):
+    line = "model=glm data.path=data.csv model.target=1.10 model.features=[1e3,007,true] model.groups=1_000"
+    arguments = call(*line.split())[0].arguments
+    assert (arguments["target"], arguments["groups"]) == ("1.10", ["1_000"])
+    assert arguments["features"] == ["1e3", "007", "true"]
+
+
+def test_topics_come_from_the_chosen_columns():
+    pd.DataFrame(np.arange(60).reshape(20, 3) % 4, columns=["cat", "dog", "year"]).to_csv(
+        "n.csv", index=False
+    )
+    run("model=lda model.topics=2 data.path=n.csv data.columns=[cat,dog] max_steps=2")
+    assert bbvi.load("run").coords["word"] == ["cat", "dog"]
+    assert (
+        bbvi.load("run")
+        .predict("n.csv")
+        .equals(bbvi.load("run").predict(pd.read_csv("n.csv")[["dog", "cat"]]))
+    )
+
+
 @given(
     st.text(st.characters(min_codepoint=32, codec="utf-8"), min_size=1).filter(lambda t: t[0] not in "'\"")
 )

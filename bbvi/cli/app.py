@@ -25,6 +25,8 @@ from bbvi.errors import InputError
 PACKAGE = Path(__file__).resolve().parents[1]
 CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "conf"
 PATHS = re.compile(r"data\.path|resume|run|hydra\.(run|sweep)\.dir|\w+\.source|model\.decoder")
+NAME = re.compile(r"data\.text|model\.(target|observed|exposure|trials)")  # of a column, so 1.10 is no number
+NAMES = re.compile(r"\w+\.(columns|features|groups|categorical)")
 Config = dict[str, Any]
 
 
@@ -111,13 +113,15 @@ def _value(key: str, value: str, sweeping: bool) -> str:
     is_path = PATHS.fullmatch(key) and not sweeping and value != "null"
     if is_path and value[:1] not in "'\"":
         return _quoted(value.replace("${", r"\${") if Path(value).exists() else value)
+    is_name = (NAME.fullmatch(key) or NAMES.fullmatch(key)) and not sweeping and value != "null"
     with suppress(OverrideParseException):
-        if sweeping >= OverridesParser.create().parse_overrides([f"key={value}"])[0].is_sweep_override():
+        parsed = OverridesParser.create().parse_overrides([f"key={value}"])[0]
+        if sweeping >= parsed.is_sweep_override() and not (is_name and _reads_as_other(parsed.value())):
             return value
     bracketed = value[:1] + value[-1:] == "[]"
     items = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+)""", value[1:-1] if bracketed else value)
     listed = ",".join(item if item[0] in "'\"" else _quoted(item.strip()) for item in items)
-    if bracketed or (not sweeping and key.endswith(("columns", "features", "groups", "categorical"))):
+    if bracketed or (not sweeping and NAMES.fullmatch(key)):
         return f"[{listed}]"
     if sweeping and items:
         return listed
@@ -126,6 +130,11 @@ def _value(key: str, value: str, sweeping: bool) -> str:
             f"{key}={value} is ambiguous: add -m for a run with each value, or write '{key}=[{value}]'."
         )
     return _quoted(value)
+
+
+def _reads_as_other(value: Any) -> bool:
+    """Whether Hydra has taken a name for a number, a boolean or null."""
+    return any(map(_reads_as_other, value)) if isinstance(value, list) else not isinstance(value, str)
 
 
 def _quoted(text: str) -> str:

@@ -33,6 +33,7 @@ FIT_KEYWORDS = {
 }
 CODE_KEYS = ("model.source", "model.decoder", "likelihood.source", "likelihood.columns", "family.source")
 MODEL_KEYS = {"columns": "data.columns", "text": "data.text", "likelihood": "likelihood"}
+ELSEWHERE = {"data": "data.path", "output_dir": "hydra.run.dir", "devices": "trainer.devices"}
 Keys = dict[str, Any]
 
 
@@ -58,8 +59,11 @@ def section(keys: Keys, name: str) -> Keys:
 
 
 def suggest(key: str, known: Collection[str]) -> str:
+    if key in ELSEWHERE:
+        return f"Did you mean {ELSEWHERE[key]}?"
     ending = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
-    similar = ending[:3] or difflib.get_close_matches(key, known)
+    last = key.rpartition(".")[2]
+    similar = ending[:3] or ([last] if last in known else []) or difflib.get_close_matches(key, known)
     return f"Did you mean {' or '.join(similar)}?" if similar else "See --help."
 
 

@@ -64,7 +64,8 @@ def train(config: app.Config, folder: Path) -> None:
         keywords["encoder"] = code.pop("encoder")
     if optimizer := section(keys, "optimizer"):
         keywords["optimizer"] = _optimizer(optimizer)
-    if "data.columns" in keys and "model" in code and not _takes_columns(code["model"]):
+    kind = code.get("model", _model_class(keys) if "model._target_" in keys else None)
+    if "data.columns" in keys and kind is not None and not _takes_columns(kind):
         keywords["columns"] = keys.pop("data.columns")
     model, observed, path = (_resumed_model if "resume" in keys else _new_model)(keys, code)
     trainer = instantiate(section(keys, "trainer"), _convert_="all") or {}
