@@ -267,3 +267,12 @@ def test_bad_training_data_and_settings_are_named(frame, cell, keywords, message
         frame.loc[11, cell[0]] = cell[1]
     with pytest.raises(InputError, match=message):
         prepared(frame, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "alike"), [("red", True), ("Red.", True), ("Ｒｅｄ", True), ("Rod", False)]
+)
+def test_levels_that_look_alike_are_pointed_out(spelling, alike):
+    model = GLM("y", ["colour"])
+    data = {"y": np.arange(12.0), "colour": ["Red", "Blue", spelling] * 4}
+    assert any("look alike" in note for note in model.learn(model.read(data))["notes"]) == alike

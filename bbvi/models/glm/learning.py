@@ -10,7 +10,7 @@ from bbvi.errors import InputError
 from bbvi.models.glm import response
 from bbvi.models.glm.columns import assign, listed
 from bbvi.models.glm.design import Design, Survey
-from bbvi.models.glm.levels import Coder
+from bbvi.models.glm.levels import Coder, lookalikes
 from bbvi.models.glm.nesting import find_parents, nest
 
 
@@ -37,6 +37,12 @@ def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:
     features = list(filter(survey.varies, parts["features"]))
     constant = [name for name in parts["features"] if not survey.varies(name)]
     notes += [f"Column {name!r} is not used as a feature: it is constant." for name in constant]
+    for name in used.levels:
+        if alike := lookalikes(levels.get(name, ())):
+            notes.append(
+                f"Column {name!r} has levels that look alike but count as different: "
+                f"{', '.join(str(spellings[:4]) for spellings in alike[:3])}. Respell any that are the same."
+            )
 
     coded = {target, *used.levels} & levels.keys()
     coders = {name: Coder(name, levels[name]) for name in coded}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bbvi.data.table import Table
+from bbvi.data.table import Table, fold
 
 AFFIRMATIVE = {"1", "y", "yes", "t", "true", "success", "pass", "passed", "positive", "present", "on", "ja"}
 NEGATIVE = {"0", "n", "no", "f", "false", "failure", "fail", "failed", "negative", "absent", "off", "none"}
@@ -34,6 +35,14 @@ def zero_then_one(levels: Sequence[str]) -> list[str]:
         return (word in AFFIRMATIVE) - (word in NEGATIVE or word.startswith(("not ", "no ", "non-")))
 
     return sorted(levels, key=lambda level: (leaning(level), level))
+
+
+def lookalikes(levels: Iterable[str]) -> list[list[str]]:
+    """Sets of levels that differ only in case, spacing, width or a last full stop: typos, or genotypes."""
+    spellings: dict[str, list[str]] = {}
+    for level in levels:
+        spellings.setdefault(fold(unicodedata.normalize("NFKC", level)).rstrip("."), []).append(level)
+    return [alike for alike in spellings.values() if len(alike) > 1]
 
 
 class Coder:
