@@ -105,8 +105,7 @@ class Estimator:
         estimate.logit_gradients = {}
         if self.noisy:
             with torch.no_grad():
-                if self.scored:
-                    _soften_walls(estimate)
+                _soften_walls(estimate)
                 self._add_scores(estimate, family, noise)
         return estimate
 

@@ -182,6 +182,33 @@ def test_a_mixture_with_explicit_labels_finds_its_means(estimator):
     assert posterior.mean["means"][labels.tolist()].tolist() == pytest.approx([-2, 4], abs=0.3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_an_ordered_mixture_starts_on_its_data(seed):
+    def model(latent, batch):
+        weights = Categorical(latent("weights", Dirichlet(torch.ones(3))))
+        means = latent("means", bbvi.Ordered(Normal(torch.zeros(3), 50.0)))
+        return torch.distributions.MixtureSameFamily(weights, Normal(means, 1.0))
+
+    y = np.random.default_rng(seed).normal(np.repeat([10.0, 20.0, 26.0], [100, 60, 40]))
+    means = bbvi.fit(model, {"y": y}, observed="y", seed=seed).mean["means"]
+    assert means.tolist() == pytest.approx([10, 20, 26], abs=0.5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_modules_parameters_reach_a_target_in_the_thousands(seed):
+    class Line(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.randn(3, generator=torch.Generator().manual_seed(seed)))
+            self.log_sd = nn.Parameter(torch.zeros(()))
+
+        def forward(self, latent, batch):
+            return Normal(batch["x"] @ self.weights + latent("z", Normal(0.0, 1.0)), self.log_sd.exp())
+
+    bbvi.fit(model := Line(), {"x": X, "y": 3000 * Y}, observed="y")
+    assert (model.weights / 3000).tolist() == pytest.approx(np.linalg.lstsq(X, Y)[0], abs=0.02)
+
+
 def test_global_switches_match_enumeration():
     x, y = X[:12] * 0.4, Y[:12] * 0.4
 
@@ -288,7 +315,7 @@ def test_sorted_rows_fitted_in_growing_subsets_give_the_whole_posterior():
 
 def test_held_out_rows_are_scored_and_not_fitted():
     posterior = fit_regression(validation=0.25)
-    assert -2.2 < posterior.metrics["validation_log_likelihood"] < -1
+    assert -2.2 < posterior.metrics["held_out_log_likelihood"] < -1
     assert posterior.elbo > EVIDENCE + 10
 
 

@@ -30,6 +30,11 @@ MISTAKES = {
     "one value a row": lambda latent, batch: latent.local_factor("weights", z(latent)),
     "improper.*'free'": lambda latent, batch: Normal(z(latent) + 0 * latent("free", bbvi.Flat()), 1.0),
     "no column 'w'": lambda latent, batch: Normal(z(latent), batch["w"]),
+    r"\.long\(\)": lambda latent, batch: Normal(latent("z", bbvi.Flat(shape=3))[batch["y"]], 1.0),
+    "rounds the parameter 1.5": lambda latent, batch: Normal(
+        latent.local("z", dist.Categorical(torch.ones(2))), 1.5
+    ),
+    "Row 4 of 'y'.*Categorical": lambda latent, batch: dist.Categorical(logits=z(latent).expand(2)),
     "has no levels": lambda latent, batch: Normal(z(latent), len(batch.levels["y"])),
 }
 
@@ -164,3 +169,48 @@ def test_a_model_that_cannot_be_vmapped_still_runs():
 def test_a_nan_near_the_start_is_recovered_from():
     posterior = bbvi.fit_density(lambda z: 29 * z[0].log() - z[0], 1)
     assert posterior.mean["z"].item() == pytest.approx(30, abs=0.3)
+
+
+def test_a_probability_stuck_on_torchs_clamp_is_refused():
+    def model(latent, batch):
+        return Bernoulli(torch.sigmoid(latent("slope", Normal(1.0, 0.3)) * batch["x"]))
+
+    with pytest.raises(ValueError, match="logits="):
+        bbvi.fit(model, {"x": 1000 + Y, "y": Y.clip(0, 1)}, observed="y")
+
+
+def test_a_support_that_a_latent_moves_is_enforced():
+    def model(latent, batch):
+        shift = dist.AffineTransform(latent("start", bbvi.Flat()), 1.0)
+        return dist.TransformedDistribution(dist.Exponential(1.0), shift)
+
+    draws = bbvi.fit(model, {"y": Y + 3}, observed="y").sample(2000)["start"]
+    assert draws.max() <= 3
+    assert draws.mean().item() == pytest.approx(3 - 1 / 6, abs=0.03)
+
+
+def test_a_label_may_make_an_observation_impossible():
+    def model(latent, batch):
+        return Poisson(latent.local("on", Bernoulli(0.5)) * latent("rate", dist.Exponential(1.0)))
+
+    rates = np.linspace(0.001, 12, 3000)
+    density = rates**5 * np.exp(-5 * rates) * (1 + np.exp(-rates)) ** 2
+    found = bbvi.fit(model, {"y": Y}, observed="y").mean["rate"].item()
+    assert found == pytest.approx(np.average(rates, weights=density), abs=0.04)
+
+
+def test_a_factor_over_all_rows_labels_is_not_summed_row_by_row():
+    def model(latent, batch):
+        on = latent.local("on", Bernoulli(0.01))
+        latent.factor("some", torch.where(on.sum() > 0, 0.0, -30.0))
+        return Normal(on, 1.0)
+
+    posterior = bbvi.fit(model, {"y": np.tile(Y, 4)}, observed="y", max_steps=1)
+    assert posterior.metrics["estimators"] == {"on": "score"}
+
+
+def test_a_gradient_lost_in_a_list_is_noticed():
+    def model(latent, batch):
+        return Normal(torch.tensor([z(latent), 0.0]).sum(), 1.0)
+
+    assert bbvi.fit(model, {"y": Y}, observed="y").mean["z"].item() == pytest.approx(Y.sum() / 7, abs=0.02)

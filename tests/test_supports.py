@@ -26,6 +26,7 @@ PRIORS = {
     "circle": lambda: dist.VonMises(3.0, 2.0),
     "shifted": lambda: dist.TransformedDistribution(dist.HalfNormal(1.0), dist.AffineTransform(5.0, -2.0)),
     "ordered": lambda: bbvi.Ordered(dist.Normal(torch.zeros(3), 2.0)),
+    "ordered unlike": lambda: bbvi.Ordered(dist.Normal(torch.tensor([1.0, 0.0, 2.0]), 1.0)),
     "ordered positive": lambda: bbvi.Ordered(dist.LogNormal(torch.zeros(2), 1.0)),
     "ordered shares": lambda: bbvi.Ordered(dist.Beta(torch.full((2,), 2.0), 2.0)),
     "mixture": lambda: dist.MixtureSameFamily(

@@ -6,7 +6,7 @@ import torch
 
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
-from bbvi.core.observations import check_parameters, impossible_rows, observe
+from bbvi.core.observations import check_clamping, check_parameters, observe
 from bbvi.core.run import Run
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
@@ -30,7 +30,7 @@ def check_data(joint: Joint) -> None:
         if found.output is None:
             return
         check_parameters(found.output, "What the model returns", settled=False)
-        for row in impossible_rows(found.output, batch, observed)[:1].tolist():
+        for row in found.impossible[:1]:
             value = batch[observed][row]  # type: ignore[index]
             shown = value.tolist() if value.numel() < 9 else "a value"
             raise InputError(
@@ -48,6 +48,8 @@ def check_settled(joint: Joint, values: Values) -> None:
     except InputError:  # a value that rounds onto the edge of its support cannot serve as a start
         return
     check_parameters(output, "At the fitted values, what the model returns", settled=True)
+    if values.keys() == joint.sites.keys():
+        check_clamping(output, joint.probe, joint.model.observed)
 
 
 def failure(joint: Joint, data: Dataset, inputs: Values, size: int) -> InputError:
@@ -59,7 +61,7 @@ def failure(joint: Joint, data: Dataset, inputs: Values, size: int) -> InputErro
         with torch.no_grad():
             run, output = joint.run({**_first_labels(joint, batch), **own}, batch, {}, {})
             terms = run.local_factors + (
-                [] if output is None else [observe(output, batch, joint.model.observed)]
+                [] if output is None else [observe(output, batch, joint.model.observed, enforce=True)]
             )
         for name, term in (run.priors | run.local_priors).items():
             if not term.isfinite().all():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Geometric, Multinomial, Normal, Wishart
+from torch.distributions import Geometric, Multinomial, Normal, Poisson, Wishart
 
 
 def log_prob(distribution: Any, value: Tensor) -> Tensor:
@@ -24,6 +24,12 @@ def _normal(distribution: Normal, value: Tensor) -> Tensor:
     scale = distribution.scale  # torch has broadcast it; take that back
     unrepeated = tuple(slice(1 if stride == 0 else None) for stride in scale.stride())
     return normal_log_prob(distribution.loc, scale[unrepeated], value)
+
+
+def _poisson(distribution: Poisson, value: Tensor) -> Tensor:
+    """A rate that a discrete latent switches off would otherwise put NaN into every gradient."""
+    rate = distribution.rate
+    return value * (rate + torch.finfo(rate.dtype).tiny).log() - rate - (value + 1).lgamma()
 
 
 def _geometric(distribution: Geometric, value: Tensor) -> Tensor:
@@ -52,6 +58,7 @@ def _log_diagonal(triangle: Tensor) -> Tensor:
 
 _RESTATED: dict[type, Any] = {
     Normal: _normal,
+    Poisson: _poisson,
     Geometric: _geometric,
     Multinomial: _multinomial,
     Wishart: _wishart,

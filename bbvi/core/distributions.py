@@ -12,6 +12,8 @@ from torch.distributions import Distribution, Independent, constraints
 
 from bbvi.errors import InputError
 
+GRID = 200  # points for each element
+
 
 class Increasing(constraints.Constraint):
     """Increasing vectors whose elements each meet ``base``."""
@@ -46,7 +48,7 @@ class Flat(Distribution):
 
 
 class Ordered(Distribution):
-    """The distribution of a vector of exchangeable draws once sorted: K! times their density.
+    """A vector of independent draws, given that they come out increasing.
 
     >>> means = Ordered(torch.distributions.Normal(torch.zeros(3), 5.0))
     """
@@ -70,4 +72,32 @@ class Ordered(Distribution):
         return self.prior.sample(sample_shape).sort(-1).values
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.prior.log_prob(value).sum(-1) + math.lgamma(self.event_shape[0] + 1)
+        return self.prior.log_prob(value).sum(-1) - self._log_chance()
+
+    def _log_chance(self) -> Tensor | float:
+        """Of increasing order: 1/K! for identical elements, and else by quadrature."""
+        size, prior = self.event_shape[0], self.prior
+        if all(_alike(getattr(prior, name)) for name in prior.arg_constraints):
+            return -math.lgamma(size + 1)
+        levels = torch.special.ndtr(torch.linspace(-5, 5, GRID)).view(-1, *[1] * len(prior.batch_shape))
+        try:
+            grid = prior.icdf(levels).movedim(-1, 0).flatten(0, 1).sort(0).values
+            masses = prior.cdf(grid[..., None]).diff(dim=0)
+        except NotImplementedError:
+            raise InputError(
+                f"Ordered needs identical elements for a {type(prior).__name__} prior."
+            ) from None
+        below = torch.ones_like(
+            masses[..., 0]
+        )  # the chance that the earlier elements are in order, and lower
+        for mass in masses.unbind(-1):
+            inside = below * mass
+            below = inside.cumsum(0) - inside / 2
+        return inside.sum(0).log()
+
+
+def _alike(parameter: Tensor) -> bool:
+    try:
+        return parameter.stride(-1) == 0 or bool((parameter == parameter[..., :1]).all())
+    except RuntimeError:  # under vmap
+        return False

@@ -7,7 +7,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,16 +92,20 @@ class Joint:
         )
         order = np.random.default_rng(0).permutation(self.probe.size)
         tolerance = torch.finfo(self.model.dtype).eps ** 0.4
+        same = partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance, equal_nan=True)
         try:
             with torch.no_grad(), seeded(0):
                 whole = self._terms(inputs, self.probe, {}, {}, False)
+                # A rule such as "some row has label 1" shows only when all rows share their label.
+                for site in [site for site in self.sites.values() if site.local and site.categories]:
+                    for label in (0, site.categories - 1):
+                        alike = inputs | {site.name: torch.full_like(inputs[site.name], label)}
+                        same(self._terms(alike, self.probe, {}, {}, False)[:2], whole[:2])
                 for rows in (order[: max(2, len(order) // 2)], order[-3:]):
                     own = {k: v[rows] if self.sites[k].local else v for k, v in inputs.items()}
                     part = self._terms(own, self.data.batch(numbers[rows]), {}, {}, False)
                     expected = whole.prior, whole.factors, whole.local_prior[rows], whole.likelihood[rows]
-                    torch.testing.assert_close(
-                        part[:4], expected, rtol=tolerance, atol=tolerance, equal_nan=True
-                    )
+                    same(part[:4], expected)
         except (AssertionError, RuntimeError, IndexError, ValueError):
             return False
         return True
@@ -154,7 +158,7 @@ class Joint:
     def _terms(self, inputs: Values, batch: Batch, nudges: Values, known: Values, record: bool) -> Terms:
         run, output = self.run(inputs, batch, nudges, known)
         if output is not None:
-            likelihood = observe(output, batch, self.model.observed)
+            likelihood = observe(output, batch, self.model.observed, enforce=self.trace.moving_support)
             (run.local_factors if likelihood.dim() else run.factors).append(likelihood)
         return Terms(
             _total(run.priors.values(), ()),

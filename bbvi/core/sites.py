@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +16,15 @@ from bbvi.core.bijections import bijection, elementary
 from bbvi.core.centring import placement
 from bbvi.core.densities import log_prob
 from bbvi.core.latent import Values
-from bbvi.core.observations import observe
+from bbvi.core.observations import check_shape, observe, support_of
 from bbvi.core.watch import Watch
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
 
+HINTS = {
+    "used as indices must be": "Numeric columns arrive as floats; index with batch[...].long().",
+    "same dtype|expected scalar type": "Models run in float64; convert tensors made outside with .double().",
+}
 START_DRAWS = 15
 START_BONUS = 3.0  # added to the logit of a discrete latent's given start
 
@@ -58,6 +63,8 @@ class Trace:
     logits: Values = field(default_factory=dict)  # where the factors of discrete latents start
     priors: dict[str, Distribution] = field(default_factory=dict)
     has_factor: bool = False
+    moving_support: bool = False  # whether the latents decide which observations are possible
+    impossible: list[int] = field(default_factory=list)  # rows outside a support that they do not decide
     watch: Watch = field(default_factory=Watch)
     output: Any = None
 
@@ -73,11 +80,22 @@ class Trace:
         self.has_factor = True
 
     def local_factor(self, name: str, values: Tensor) -> None:
-        if torch.as_tensor(values).shape[:1] != (self.rows,):
+        if torch.as_tensor(values).shape != (self.rows,):
             shape = tuple(torch.as_tensor(values).shape)
             raise InputError(
                 f"Local factor {name!r} has shape {shape}; it needs one value a row, ({self.rows},)."
             )
+
+    def observe(self, batch: Batch, observed: str | None) -> None:
+        with self.watch.paused():
+            check_shape(self.output, batch, observed)
+            possible, edges = support_of(self.output, batch, observed)
+        discrete = any(site.categories for site in self.sites.values())
+        self.watch.may_jump |= any(edge.requires_grad for edge in edges)
+        self.moving_support = any(discrete or edge.requires_grad or not self.differentiable for edge in edges)
+        self.impossible = [] if self.moving_support else (~possible).nonzero()[:, 0].tolist()
+        if not self.impossible:
+            self.has_factor |= observe(self.output, batch, observed).dim() == 0
 
     def _declare(self, name: str, prior: Distribution, init: Any, local: bool) -> Tensor:
         if not isinstance(prior, Distribution):
@@ -156,12 +174,15 @@ def trace(
         with torch.enable_grad(), found.watch:
             found.output = model(found, batch)
             if found.output is not None:
-                found.has_factor |= observe(found.output, batch, observed, check=True).dim() == 0
+                found.observe(batch, observed)
         return found
 
     try:
         return run(differentiable=True)
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:
+        for symptom, hint in HINTS.items():
+            if re.search(symptom, str(error)):
+                raise InputError(f"{error}. {hint}").with_traceback(error.__traceback__) from None
         if "requires grad" not in str(error):
             raise
     return run(differentiable=False)

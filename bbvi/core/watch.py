@@ -8,12 +8,15 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from bbvi.errors import InputError
 
 # Operations that are flat or hidden to autograd, though their result moves with their input.
 STEPPED = frozenset(
     "gt ge lt le greater greater_equal less less_equal sign sgn signbit heaviside threshold floor ceil round "  # noqa: SIM905
     "trunc frac fmod remainder mod floordiv floor_divide argmax argmin argsort sort topk max min bucketize "
-    "searchsorted detach item tolist float int long bool index tensor array numpy".split()
+    "searchsorted detach item tolist float int long bool index tensor as_tensor array numpy".split()
 )
 
 
@@ -43,10 +46,15 @@ class Watch(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if not self._on:
             return result
-        if any(isinstance(argument, Tensor) and argument.requires_grad for argument in args):
-            name = getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "").strip("_")
+        if name == "tensor" and isinstance(args[0], float) and args[0] % 1 and not result.is_floating_point():
+            raise InputError(
+                f"torch rounds the parameter {args[0]} to a whole number, because another parameter of the "
+                "same distribution is an integer tensor. Convert that one with .double()."
+            )
+        if any(isinstance(argument, Tensor) and argument.requires_grad for argument in tree_leaves(args)):
             cut = name in ("to", "type") and isinstance(result, Tensor) and not result.is_floating_point()
-            self.may_jump |= cut or name in STEPPED
+            self.may_jump |= cut or (name in STEPPED and result is not args[0])
             self.mutates |= name == "setitem" or (constant and args[0].requires_grad)
         if isinstance(result, Tensor) and result.is_floating_point():
             self.operations += 1

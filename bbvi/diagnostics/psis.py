@@ -16,7 +16,7 @@ def smoothed_weights(log_ratios: Tensor) -> tuple[Tensor, float]:
     length = math.ceil(min(len(weights) / 5, 3 * math.sqrt(len(weights))))
     tail, where = (part.flip(0) for part in weights.topk(length + 1))
     excess, khat = tail[1:] - tail[0], 0.0
-    if excess[-1] > FLAT:
+    if excess[-1] > FLAT and excess[length // 4] > 0:  # a tail of a few repeated values has no shape
         khat, scale = _pareto_fit(excess.clamp(min=1e-100))
         levels = (torch.arange(length).to(weights) + 0.5) / length
         quantiles = scale * torch.expm1(-khat * torch.log1p(-levels)) / khat

@@ -90,9 +90,10 @@ class Examiner:
         moved, error = weighting_error(columns(judged), weights) if judged else (0.0, 0.0)
         even = efficiency > 0.9 and error < TOLERABLE / 2 and moved < 0.1
         reliable = even or (khat < 0.7 and error < TOLERABLE and moved < 0.5 and efficiency > 0.05)
-        precise = (even and (khat < 0.7 or error < PRECISE / 2)) or (
-            khat < 0.55 and efficiency > 0.4 and error < 1.2 * PRECISE and moved < 0.12
+        calm = (even and (khat < 0.7 or error < PRECISE / 2)) or (
+            khat < 0.55 and efficiency > 0.4 and moved < 0.12
         )
+        precise = calm and error < PRECISE * (1 if len(weights) > FIRST_DRAWS else 0.7)
         pool, correction, problem = Pool(values, weights, self._refill), "importance", None
         if not reliable:
             pool, correction = Pool(values, _even(len(weights)), self._unweighted), "none"

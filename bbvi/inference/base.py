@@ -43,7 +43,10 @@ class Inference(ABC):
 
     def __init__(self, model: Model, data: Dataset, settings: Settings) -> None:
         for name in settings.given().keys() - self.accepts - {"seed", "inference", "max_steps"}:
-            raise InputError(f"The setting {name} has no effect on {self.title()}; leave it out.")
+            remedy = ", or use family=encoder" * (
+                name in ("objective", "kl_weight", "kl_warmup", "free_bits")
+            )
+            raise InputError(f"The setting {name} has no effect on {self.title()}; leave it out{remedy}.")
         self.model, self.data, self.settings = model, data, settings
         self.finished = False  # no step is left to take
 

@@ -31,8 +31,9 @@ from bbvi.inference.starts import first_family
 from bbvi.settings import Settings
 from bbvi.torch_state import generator
 from bbvi.updates.base import Update
-from bbvi.updates.gradient import QuasiNewton, Stochastic
+from bbvi.updates.gradient import Stochastic
 from bbvi.updates.natural import Natural
+from bbvi.updates.quasi_newton import QuasiNewton
 
 JUMP_DRAWS = 4096
 

@@ -73,7 +73,7 @@ def outcome(
         "effective_draws": diagnosis.effective_draws,
     }
     if held_out is not None:
-        metrics["validation_log_likelihood"] = _predictive_log_likelihood(target.joint, pool, held_out)
+        metrics["held_out_log_likelihood"] = _predictive_log_likelihood(target.joint, pool, held_out)
     return Result(
         pool,
         importance.elbo,

@@ -14,7 +14,7 @@ MOST_HEAD, MOST_DENSE_BY_CHOICE, MOST_DENSE = 300, 1000, 3000
 MOST_FLOW_BY_CHOICE, MOST_FLOW = 30, 1000
 FIRST_ROWS, GROWTH = 2048, 8
 STEP_BUDGET = 0.25  # nominal seconds, above which a step takes no more draws than it must
-ESCALATION_BUDGET = 30.0
+ESCALATION_BUDGET = 10.0
 
 
 def structure(estimator: Estimator, family: str) -> Structure:

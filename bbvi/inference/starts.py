@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor
 from torch.distributions import MixtureSameFamily
 
 from bbvi.core.checks import failure
+from bbvi.core.joint import Joint
+from bbvi.core.latent import Values
 from bbvi.core.sites import Trace
 from bbvi.core.target import Request, Target
+from bbvi.data.dataset import Batch
+from bbvi.errors import InputError
 from bbvi.estimators import Estimator
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
@@ -19,11 +24,9 @@ from bbvi.torch_state import generator
 from bbvi.updates.natural import Natural
 
 WIDTHS = (1e-1, 1e-2, 1e-3, 1e-5, 1e-8)  # tried for q's first sd
-SHAKES = (
-    (0.01, 1.0),
-    (1.0, 1.0),
-    (1.0, 10.0),
-)  # of a symmetric start: in prior sds, and the most that one counts for
+# Of a symmetric start: in prior sds, and the most that one of those counts for.
+SHAKES = ((0.01, 1.0), (1.0, 1.0), (1.0, 10.0))
+PLACINGS = 3
 MOST_RACED = 10
 RACE_STEPS, RACE_TOLERANCE = 25, 1.0
 RESCUES = 40
@@ -45,15 +48,17 @@ def first_family(estimator: Estimator, structure: Structure, draws: int, seed: i
         spread = layout.pack(default.spread, 1.0)
         shake = jitter * spread.clamp(max=widest) * torch.randn(layout.size, generator=random)
         frame = Gaussian.diagonal(layout.pack(trace.start) + shake, spread.clamp(max=1.0), structure)
-        return _narrow_enough(
-            target, Family(frame, {s.name: trace.logits[s.name] for s in target.discrete}), random
-        )
+        return _narrow_enough(target, Family(frame, _first_logits(target, trace)), random)
 
     starts = [at(trace) for trace in traces]
     if not traces:
-        mixture = target.summed or isinstance(default.output, MixtureSameFamily)
-        symmetric = mixture or _is_symmetric(target, default)
-        starts = [at(default, *shake) for shake in SHAKES] if symmetric else [at(default)]
+        components = _components(target, default)
+        placed = [at(trace) for trace in _on_the_data(joint, batch, components, random)]
+        starts = sorted(placed, key=lambda start: -start[0])[:PLACINGS]
+        symmetric = components or _is_symmetric(target, default)
+        starts += (
+            [at(default, *shake) for shake in SHAKES[: 1 if starts else None]] if symmetric else [at(default)]
+        )
     for attempt in range(RESCUES):
         if starts := [start for start in starts if start[0] > -math.inf]:
             break
@@ -64,6 +69,46 @@ def first_family(estimator: Estimator, structure: Structure, draws: int, seed: i
         raise failure(joint, target.data, inputs | labels, target.batch_size)
     ranked = [family for _, family in sorted(starts, key=lambda start: -start[0])]
     return ranked[0] if len(ranked) == 1 else _race(estimator, ranked[:MOST_RACED], draws, random)
+
+
+def _components(target: Target, start: Trace) -> int:
+    """How many, if the model is a mixture."""
+    if isinstance(start.output, MixtureSameFamily):
+        return start.output.mixture_distribution.param_shape[-1]
+    return target.summed[0].categories if target.summed else 0
+
+
+def _on_the_data(joint: Joint, batch: Batch, components: int, random: torch.Generator) -> Iterator[Trace]:
+    """Starts in which a latent with an entry for each component sits on observations that lie far apart."""
+    observed = batch.get(joint.model.observed or "")
+    if not components or observed is None:
+        return
+    rows = observed.reshape(batch.size, -1).to(torch.get_default_dtype())
+    choices = [rows[rows[:, 0].argsort()[((torch.arange(components) + 0.5) * len(rows) / components).long()]]]
+    for _ in range(PLACINGS):
+        chosen = rows[torch.randint(len(rows), (1,), generator=random)]
+        while len(chosen) < components:
+            distances = torch.cdist(rows, chosen).amin(1).square() + 1e-300
+            chosen = torch.cat([chosen, rows[torch.multinomial(distances, 1, generator=random)]])
+        choices.append(chosen[chosen[:, 0].argsort()])
+    for site in joint.sites.values():
+        if not (site.local or site.categories) and site.shape == (components, *observed.shape[1:]):
+            for chosen in choices:
+                with suppress(InputError):  # outside its support
+                    yield joint.traced(batch, {site.name: chosen.view(site.shape)})
+
+
+def _first_logits(target: Target, start: Trace) -> Values:
+    """The priors', less the values of a single discrete global that the data rules out."""
+    logits = {site.name: start.logits[site.name] for site in target.discrete}
+    for site in [site for site in target.discrete if not site.local and site.size == 1]:
+        count = site.categories
+        labels = {name: start.start[name].expand(count, *start.start[name].shape) for name in logits}
+        labels[site.name] = torch.arange(count).view(count, *site.shape)
+        points = target.layout.pack(start.start).expand(count, -1)
+        if (possible := target(points, labels, Request(isolate=True)).likelihood.isfinite()).any():
+            logits[site.name] = logits[site.name].where(possible, -math.inf)
+    return logits
 
 
 def _is_symmetric(target: Target, start: Trace) -> bool:

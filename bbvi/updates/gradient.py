@@ -16,9 +16,8 @@ from bbvi.estimators import Estimate, Estimator
 from bbvi.families.family import Family, Noise
 from bbvi.families.refinement import Refinement
 from bbvi.updates.base import Update, is_finite
-from bbvi.updates.stopping import levelled, stalled
+from bbvi.updates.stopping import levelled
 
-ITERATIONS = 5  # of L-BFGS in one step
 WINDOW = 60  # noisy steps between decisions on the step size
 HALVINGS = 6
 MOST_FAILURES = 30
@@ -64,37 +63,6 @@ class Descent(Update):
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(copy.deepcopy(snapshot["optimizer"]))
         self.bounds = list(snapshot["bounds"])
-
-
-class QuasiNewton(Descent):
-    """L-BFGS on fixed draws. It learns the curvature that the frame leaves out."""
-
-    def __init__(self, estimator: Estimator, family: Family, noise: Noise, tolerance: float) -> None:
-        super().__init__(estimator, family, tolerance)
-        self.noise = noise
-        self.optimizer = torch.optim.LBFGS(
-            self.parameters, max_iter=ITERATIONS, max_eval=25, history_size=20, line_search_fn="strong_wolfe"
-        )
-
-    def step(self, batch: Batch | None = None) -> Estimate:
-        estimates: list[Estimate] = []
-
-        def loss() -> float:
-            if is_finite(estimate := self._backward(self.noise)):
-                estimates.append(estimate)
-                return -estimate.elbo
-            if not estimates:
-                raise FloatingPointError
-            # A line search cannot interpolate through NaN: show it a steep rise, and it backs off.
-            for parameter in self.parameters:
-                parameter.grad = torch.zeros_like(parameter)
-            return 1 + abs(estimates[0].elbo) - estimates[0].elbo
-
-        self.optimizer.step(loss)
-        best = max(estimates, key=lambda estimate: estimate.elbo)
-        self.bounds = [*(self.bounds or [estimates[0].elbo]), best.elbo]
-        self.converged = stalled(self.bounds, self.tolerance, window=1)
-        return best
 
 
 class Stochastic(Descent):

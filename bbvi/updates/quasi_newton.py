@@ -1,0 +1,101 @@
+"""L-BFGS on fixed draws. It learns the curvature that the frame leaves out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from bbvi.data.dataset import Batch
+from bbvi.estimators import Estimate, Estimator
+from bbvi.families.family import Family, Noise
+from bbvi.updates.base import is_finite
+from bbvi.updates.gradient import Descent
+from bbvi.updates.stopping import stalled
+
+ITERATIONS = 5  # in one step
+MOST_DOUBLINGS = 40  # of a parameter's unit
+
+
+class QuasiNewton(Descent):
+    """Each parameter is measured in a unit of its own, a power of two so that scaling by it is exact."""
+
+    def __init__(self, estimator: Estimator, family: Family, noise: Noise, tolerance: float) -> None:
+        super().__init__(estimator, family, tolerance)
+        self.noise, self.doublings = noise, [0] * len(self.parameters)
+        self.optimizer = torch.optim.LBFGS(
+            self.parameters,
+            max_iter=ITERATIONS,
+            max_eval=25,
+            tolerance_grad=0,
+            history_size=20,
+            line_search_fn="strong_wolfe",
+        )
+
+    def step(self, batch: Batch | None = None) -> Estimate:
+        estimates: list[Estimate] = []
+        safe = self._save()
+
+        def loss() -> float:
+            nonlocal safe
+            self._rescale(1)
+            if finite := is_finite(estimate := self._backward(self.noise)):
+                if all(estimate.elbo > earlier.elbo for earlier in estimates):
+                    safe = self._save()
+                estimates.append(estimate)
+            elif not estimates:
+                raise FloatingPointError
+            self._rescale(-1)
+            for parameter, doublings in zip(self.parameters, self.doublings, strict=True):
+                known = finite and parameter.grad is not None
+                parameter.grad = parameter.grad * 2.0**doublings if known else torch.zeros_like(parameter)  # type: ignore[operator]
+            # A line search cannot interpolate through NaN or overflow: show it a steep rise instead.
+            steep = 1 + abs(estimates[0].elbo) - estimates[0].elbo
+            return min(-estimate.elbo, steep) if finite else steep
+
+        self._rescale(-1)
+        self.optimizer.step(loss)
+        self._rescale(1)
+        if not all(map(torch.equal, self.parameters, safe)):  # it went astray: go on afresh from the best
+            self._load(safe)
+            self.optimizer.state.clear()
+        best = max(estimates, key=lambda estimate: estimate.elbo)
+        self.bounds = [*(self.bounds or [estimates[0].elbo]), best.elbo]
+        self.converged = stalled(self.bounds, self.tolerance, window=1) and not self._widen(best.elbo)
+        return best
+
+    def snapshot(self) -> dict[str, Any]:
+        return {**super().snapshot(), "doublings": list(self.doublings)}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self.doublings = list(snapshot["doublings"])
+
+    def _rescale(self, sign: int) -> None:
+        for parameter, doublings in zip(self.parameters, self.doublings, strict=True):
+            if doublings:
+                parameter.detach().mul_(2.0 ** (sign * doublings))
+
+    def _widen(self, bound: float) -> bool:
+        """Enlarge the unit of each of the model's parameters along which the ELBO is far flatter than that.
+
+        L-BFGS can seem finished while such a parameter is still far off. Returns whether there was one.
+        """
+        own = range(len(self.parameters) - len(self.estimator.target.parameters), len(self.parameters))
+        before, saved = list(self.doublings), self._save()
+        if own:
+            self._backward(self.noise)
+        for index in own:
+            if (slope := self.parameters[index].grad) is None or not slope.any():
+                continue
+            unit = 2.0 ** self.doublings[index]
+            self.parameters[index].detach().sub_(unit * slope / slope.norm())
+            bend = abs(self.estimator(self.family, self.noise).elbo - bound - unit * slope.norm().item())
+            self._load(saved)
+            if bend < 0.05:
+                wanted = self.doublings[index] + round(-math.log2(max(bend, 1e-9)) / 2)
+                self.doublings[index] = min(wanted, MOST_DOUBLINGS)
+        if widened := self.doublings != before:
+            self.optimizer.state.clear()
+        return widened
