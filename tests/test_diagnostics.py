@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import bbvi
 from bbvi.approximation import Pool
-from bbvi.diagnostics.moments import bridge, heavy_tailed, mixing
+from bbvi.diagnostics.correction import HEAVY_TAIL
+from bbvi.diagnostics.moments import bridge, mixing, tail_share
 from bbvi.diagnostics.psis import smoothed_weights
 
 RANDOM = np.random.default_rng
@@ -49,8 +50,8 @@ def test_mixing_tells_independent_draws_from_stuck_or_drifting_chains():
 
 
 def test_heavy_tails_are_told_from_skew():
-    assert heavy_tailed(torch.tensor(RANDOM(0).standard_cauchy((4000, 1))))
-    assert not heavy_tailed(torch.tensor(RANDOM(0).exponential(size=(4000, 1))))
+    assert tail_share(torch.tensor(RANDOM(0).standard_cauchy((4000, 1)))) > HEAVY_TAIL
+    assert tail_share(torch.tensor(RANDOM(0).exponential(size=(4000, 1)))) < HEAVY_TAIL
 
 
 def test_bridge_sampling_finds_a_known_normaliser():

@@ -65,13 +65,14 @@ def mixing(draws: Tensor) -> Mixing:
     return Mixing(error.item() / chance, memory.item() / chance**2, drift.item())
 
 
-def heavy_tailed(draws: Tensor) -> bool:
-    """Whether one draw in a hundred carries so much of some element's variance that more is surely unseen."""
+def tail_share(draws: Tensor) -> float:
+    """The most of any element's variance that one draw in a hundred carries. If much, more is unseen."""
     if len(draws) < 1000:
-        return False
-    squares = (draws - draws.mean(0)).reshape(len(draws), -1).square()
-    share = squares.topk(len(draws) // 100, dim=0).values.sum(0) / squares.sum(0)
-    return bool(share.nan_to_num(0.0).max() > 0.36)
+        return 0.0
+    squares = (draws - draws.mean(0)).square()
+    return (
+        (squares.topk(len(draws) // 100, dim=0).values.sum(0) / squares.sum(0)).nan_to_num(0.0).max().item()
+    )
 
 
 def ranked(draws: Tensor) -> Tensor:

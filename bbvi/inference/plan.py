@@ -74,7 +74,7 @@ def stages(estimator: Estimator, shape: Structure, settings: Settings) -> list[S
 def moving_up(estimator: Estimator, shape: Structure, family: str) -> list[Stage]:
     if family in REFINEMENTS:
         return [
-            replace(_stochastic(estimator, None), tolerance=ROUGH, limit=1500, family=family),
+            replace(_stochastic(estimator, 64), tolerance=ROUGH, limit=1500, family=family),
             Stage("diagnose"),
         ]
     return [Stage("natural", sizing.many_draws(estimator, shape)), Stage("diagnose")]
