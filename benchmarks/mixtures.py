@@ -26,7 +26,7 @@ from benchmarks.measure import in_fresh_process, timed
 
 COMPONENTS = {2: 5, 10: 10, 50: 20}  # for each number of columns
 HELD_OUT = 20_000
-SWEEP_ONLY = {(10**4, 2), (10**4, 10), (10**6, 50)}  # whole fits that are trivial, or take the peer minutes
+SWEEP_ONLY = {(10**4, 2), (10**4, 10), (10**6, 10), (10**6, 50)}  # fits that are trivial, or take minutes
 
 
 def run(quick: bool) -> list[dict]:

@@ -15,7 +15,7 @@ from benchmarks.seeds import over_seeds
 
 QUICK_NAMES = ("earnings", "eight_schools")
 """In quick mode only NUTS stands beside bbvi, and only on these."""
-PYRO_NAMES, PYMC_NAMES = QUICK_NAMES, (*QUICK_NAMES, "arK", "gauss_mix")
+PYRO_NAMES, PYMC_NAMES = ("eight_schools",), (*QUICK_NAMES, "arK", "gauss_mix")
 """These two take far longer than the other peers."""
 
 
