@@ -70,7 +70,7 @@ def corrected(chains: Chains, room: int, own: Pool | None, hasty: bool) -> Corre
     while True:
         found = _after(chains, iterations, room, own if cost > 4 * STEP_BUDGET else None)
         doubtful = any(LONG_TAIL < share <= HEAVY_TAIL for share in found.tails.values())
-        clear = found.sound and found.error < 0.8 * TOLERABLE and not doubtful
+        clear = found.sound and found.error < 0.8 * TOLERABLE and found.diverged < 0.004 and not doubtful
         evaluations = HASTY_EVALUATIONS if hasty and found.mixing.memory > 0.4 else MOST_EVALUATIONS
         allowed = min((POLISHING_BUDGET if clear else BUDGET) / cost, evaluations)
         needed = chains.evaluations * max(
