@@ -150,7 +150,8 @@ class LDA(Model):
             counts = self._recount(table)
         names = {NAME: table.columns[NAME]} if NAME in table.levels and self.learned["column"] != NAME else {}
         words, distinct = int(counts.data.sum(dtype=np.float64)), counts.shape[1]
-        notes = [f"{len(table):,} documents hold {words:,} words from a vocabulary of {distinct:,}."]
+        source = f" in column {self.learned['column']!r}" if self.learned["column"] else ""
+        notes = [f"{len(table):,} documents{source} hold {words:,} words from a vocabulary of {distinct:,}."]
         if empty := np.count_nonzero(np.diff(counts.indptr) == 0):
             notes.append(f"{empty:,} of them have no word from it, and get equal shares of all topics.")
         levels = {name: table.levels[name] for name in names}
