@@ -15,13 +15,13 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import nn
 
 from bbvi import distributed
+from bbvi.choose import choose
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.inference.base import Curves, Inference
-from bbvi.inference.choose import choose
+from bbvi.inference import Curves, Inference
 from bbvi.models.glm.columns import listed
 from bbvi.posterior import Posterior
 from bbvi.runs import loaders

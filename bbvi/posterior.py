@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bbvi.amortized.services import EncoderMethods
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.data.usage import describe_rows
 from bbvi.errors import InputError
-from bbvi.inference.base import Result
+from bbvi.inference import Result
+from bbvi.posterior_encoded import EncoderMethods
 from bbvi.summary import summarise
 from bbvi.torch_state import derived_seed, scope, seeded
 

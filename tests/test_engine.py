@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 import bbvi
 from bbvi import conjugate as cj
+from bbvi.choose import choose
 from bbvi.conjugate.engine import Engine, Rows, flat
 from bbvi.core.latent import Given
 from bbvi.data.dataset import Dataset
-from bbvi.inference.choose import choose
 from bbvi.models import GaussianMixture, LinearRegression
 from bbvi.models.custom import Custom
 from bbvi.settings import Settings

@@ -17,7 +17,7 @@ from bbvi.approximation import Pool
 from bbvi.export import tree
 from bbvi.export.names import Names, labels
 from bbvi.export.quadrature import log_integrals
-from bbvi.inference.base import Result
+from bbvi.inference import Result
 from bbvi.models import GLM, LDA, VAE, GaussianMixture
 
 with warnings.catch_warnings():

@@ -19,7 +19,7 @@ from torch.distributions import Distribution, Normal
 from torch.utils.data import DataLoader
 
 import bbvi
-from bbvi.inference.conjugate import Stochastic
+from bbvi.conjugate.inference import Stochastic
 from bbvi.models import GaussianMixture
 from bbvi.runs.curves import EventLogger, History
 from bbvi.runs.folder import Folder

@@ -11,7 +11,7 @@ from bbvi.core.latent import Given
 from bbvi.data import table as table_module
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
-from bbvi.inference.base import Result
+from bbvi.inference import Result
 from bbvi.models import GLM
 from bbvi.models.glm.levels import zero_then_one
 from bbvi.posterior import Posterior

@@ -17,7 +17,7 @@ from bbvi.core.latent import Values
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.families.encoder import draw
-from bbvi.inference.base import Result
+from bbvi.inference import Result
 from bbvi.networks.products import quick_products
 from bbvi.torch_state import CPU, generator
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bbvi import distributed
 from bbvi.amortized.guide import Guide
+from bbvi.blackbox.inference import BlackBox
 from bbvi.core.bijections import bijection
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
@@ -16,7 +17,6 @@ from bbvi.core.layout import Layout
 from bbvi.core.sites import Trace
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.families.encoder_globals import Globals
-from bbvi.inference.blackbox import BlackBox
 from bbvi.settings import Settings
 from bbvi.torch_state import generator
 

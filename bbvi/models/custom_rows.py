@@ -10,13 +10,13 @@ from torch import Tensor
 
 from bbvi.amortized.encoded import Encoded
 from bbvi.approximation import Approximation
+from bbvi.blackbox.locals import conditional_locals
 from bbvi.core.joint import Joint
 from bbvi.core.model import Model
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.errors import InputError
-from bbvi.inference.locals import conditional_locals
 from bbvi.models.predictive import CHUNK_CELLS, draws_for, intervals
 from bbvi.torch_state import generator
 

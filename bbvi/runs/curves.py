@@ -9,7 +9,7 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
-from bbvi.inference.base import Curves
+from bbvi.inference import Curves
 from bbvi.runs.folder import EVENTS, Folder
 
 SPACING = 0.01  # kept points lie this share of the steps so far apart, so a long run costs no more to log

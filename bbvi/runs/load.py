@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import importlib
 import os
-import pkgutil
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from bbvi import inference
-from bbvi.approximation import Approximation
+from bbvi.amortized.encoded import Encoded
+from bbvi.approximation import Approximation, Pool
+from bbvi.conjugate.posterior import Factorised
 from bbvi.errors import InputError
-from bbvi.inference.base import Result
+from bbvi.inference import Result
 from bbvi.posterior import Posterior
 from bbvi.runs import checkpoint
 from bbvi.runs.own_copy import own_copy
 from bbvi.runs.plain import plain
 from bbvi.runs.recipe import rebuild_model, require_code
 from bbvi.torch_state import scope, seeded
+
+APPROXIMATIONS: dict[str, type[Approximation]] = {each.kind: each for each in (Pool, Factorised, Encoded)}
 
 
 def describe_posterior(posterior: Posterior) -> dict[str, Any]:
@@ -66,18 +67,7 @@ def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
     with scope(model.dtype), seeded(0):
         model.adopt(saved["learned"])
         model.load_state_dict(saved["weights"])
-        approximation = _approximation_class(saved["kind"]).restore(saved["approximation"], model)
+        approximation = APPROXIMATIONS[saved["kind"]].restore(saved["approximation"], model)
     posterior = Posterior(model, Result(approximation, **saved["figures"]))
     posterior.history, posterior.reading = saved["history"], saved["reading"]
     return posterior
-
-
-def _approximation_class(kind: str) -> type[Approximation]:
-    for module in pkgutil.iter_modules(inference.__path__, "bbvi.inference."):
-        importlib.import_module(module.name)
-    classes = Approximation.__subclasses__()
-    for candidate in classes:
-        if vars(candidate).get("kind") == kind:
-            return candidate
-        classes.extend(candidate.__subclasses__())
-    raise KeyError(kind)

@@ -48,8 +48,8 @@ class QuasiNewton(Descent):
                 raise FloatingPointError
             self._rescale(-1)
             for parameter, doublings in zip(self.parameters, self.doublings, strict=True):
-                known = finite and parameter.grad is not None
-                parameter.grad = parameter.grad * 2.0**doublings if known else torch.zeros_like(parameter)  # type: ignore[operator]
+                slope = parameter.grad if finite else None
+                parameter.grad = torch.zeros_like(parameter) if slope is None else slope * 2.0**doublings
             # A line search cannot interpolate through NaN or overflow: show it a steep rise instead.
             steep = 1 + abs(estimates[0].elbo) - estimates[0].elbo
             return min(-estimate.elbo, steep) if finite else steep

@@ -8,8 +8,8 @@ import numpy as np
 import pytorch_lightning as pl
 
 import bbvi
+from bbvi.amortized.inference import Amortized
 from bbvi.data.dataset import Dataset
-from bbvi.inference.amortized import Amortized
 from bbvi.models import VAE
 from bbvi.settings import Settings
 from bbvi.torch_state import scope

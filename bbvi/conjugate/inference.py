@@ -18,7 +18,7 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.diagnostics.psis import smoothed_weights
 from bbvi.errors import InputError
-from bbvi.inference.base import Curves, Inference, Result
+from bbvi.inference import Curves, Inference, Result
 from bbvi.settings import Settings
 
 MOST_EPOCHS = 2000

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from bbvi.blackbox import sizing
 from bbvi.estimators import Estimator
 from bbvi.families.choice import REFINEMENTS
 from bbvi.families.gaussian import Structure
-from bbvi.inference import sizing
 from bbvi.settings import Settings
 
 ROUGH, FINE = 0.3, 0.01  # tolerances, in nats

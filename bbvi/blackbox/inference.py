@@ -9,6 +9,11 @@ from typing import Any
 import torch
 
 from bbvi import distributed
+from bbvi.blackbox import plan, sizing
+from bbvi.blackbox.outcome import check_proper, held_out_rows, outcome
+from bbvi.blackbox.plan import Ending, Stage
+from bbvi.blackbox.recentring import recentre
+from bbvi.blackbox.starts import first_family
 from bbvi.core.centring import Pull
 from bbvi.core.checks import check_data, failure
 from bbvi.core.joint import Joint
@@ -22,12 +27,7 @@ from bbvi.families.choice import family_snapshot, refined, restored_family
 from bbvi.families.family import Family, Noise
 from bbvi.families.gaussian import Gaussian
 from bbvi.families.refinement import Adjusted
-from bbvi.inference import plan, sizing
-from bbvi.inference.base import Curves, Inference, Result
-from bbvi.inference.outcome import check_proper, held_out_rows, outcome
-from bbvi.inference.plan import Ending, Stage
-from bbvi.inference.recentring import recentre
-from bbvi.inference.starts import first_family
+from bbvi.inference import Curves, Inference, Result
 from bbvi.settings import Settings
 from bbvi.torch_state import generator
 from bbvi.updates.base import Update

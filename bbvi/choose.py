@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from bbvi.amortized.inference import Amortized
+from bbvi.blackbox.inference import BlackBox
+from bbvi.conjugate.inference import closed_forms
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
-from bbvi.inference.amortized import Amortized
-from bbvi.inference.base import Inference
-from bbvi.inference.conjugate import closed_forms
+from bbvi.inference import Inference
 from bbvi.settings import Settings
 
 
@@ -15,6 +16,4 @@ def choose(model: Model, data: Dataset, settings: Settings) -> Inference:
         return Amortized(model, data, settings)
     if (inference := closed_forms(model, data, settings)) is not None:
         return inference
-    from bbvi.inference.blackbox import BlackBox
-
     return BlackBox(model, data, settings)

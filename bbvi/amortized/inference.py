@@ -23,7 +23,7 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.families.encoder_globals import MOST_DENSE, Globals
-from bbvi.inference.base import Curves, Inference, Result
+from bbvi.inference import Curves, Inference, Result
 from bbvi.networks.products import Dense, quick_products
 from bbvi.settings import Settings
 from bbvi.torch_state import generator, seeded

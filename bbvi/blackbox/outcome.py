@@ -16,7 +16,7 @@ from bbvi.diagnostics.verdict import Diagnosis
 from bbvi.errors import InputError
 from bbvi.estimators import Estimator
 from bbvi.families.gaussian import Gaussian
-from bbvi.inference.base import Result
+from bbvi.inference import Result
 from bbvi.settings import Settings
 from bbvi.torch_state import CPU
 

@@ -1,1 +1,0 @@
-"""The ways of maximising the ELBO."""
