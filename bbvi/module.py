@@ -255,8 +255,8 @@ class ELBOModule(pl.LightningModule):
             "processes": self._processes,
             "fit_seconds": time.perf_counter() - self.started,
         }
-        posterior = Posterior(self.model, result, self.data)
-        posterior.fitted_rows = self.inference.data
+        posterior = Posterior(self.model, result, self.data.on_cpu())
+        posterior.fitted_rows = self.inference.data.on_cpu()
         posterior.history = plain(self.history.curves)
         posterior.history.setdefault("elbo", {})[self.steps] = result.elbo
         posterior.reading = {name: value for name, value in self.reading.items() if name == "missing"}

@@ -61,6 +61,8 @@ def outcome(
     held_out: Dataset | None,
 ) -> Result:
     target, importance, pool = estimator.target, diagnosis.importance, diagnosis.pool
+    if target.data.device != CPU:  # a finished model moves to the CPU, away from its rows
+        pool.refill = None
     if converged:
         check_settled(target.joint, {name: value[0] for name, value in pool.draws.items()})
     metrics = {

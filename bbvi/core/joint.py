@@ -55,10 +55,9 @@ class Joint:
                 self._survey(data.batch(data.random_rows(rows, 0)))
                 if not self.coupled:
                     return
-            except InputError:
-                raise
             except (RuntimeError, IndexError, ValueError):  # it may need all its rows
-                pass
+                if not data.in_memory:
+                    raise
         self._survey(data.whole())
 
     def _survey(self, probe: Batch) -> None:

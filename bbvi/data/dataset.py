@@ -53,6 +53,10 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.table) if self.kept is None else len(self.kept)
 
+    @property
+    def in_memory(self) -> bool:
+        return self._held is not None
+
     def positions(self, rows: Rows) -> np.ndarray:
         """Where these rows stand in the table."""
         if self.kept is not None:
