@@ -29,7 +29,7 @@ from bbvi.runs.curves import History
 from bbvi.runs.own_copy import MODEL_KEYWORDS, own_copy
 from bbvi.runs.plain import plain
 from bbvi.settings import READING, Settings
-from bbvi.torch_state import scope, seeded
+from bbvi.torch_state import reseed, scope, seeded
 
 UNSET_MAX_EPOCHS = 1000  # what a Trainer with no limit reports
 MODEL_STREAM = 0x6D6F64  # keeps a model's own randomness, such as dropout, apart from q's
@@ -154,14 +154,15 @@ class ELBOModule(pl.LightningModule):
         burst = batch if isinstance(batch, Burst) else Burst(0.0, 1)
         latest: Curves = {}
         loggers, end = self._loggers(), time.monotonic() + burst.seconds
-        while not self.done:
-            with self._maths():
+        with self._maths():
+            while not self.done:
                 curves = self.inference.step(self.steps, rows)
-            self.history.record(self.steps, curves, loggers)
-            latest |= curves
-            self.steps += 1
-            if time.monotonic() >= end or (burst.pause_every and self.steps % burst.pause_every == 0):
-                break
+                self.history.record(self.steps, curves, loggers)
+                latest |= curves
+                self.steps += 1
+                if time.monotonic() >= end or (burst.pause_every and self.steps % burst.pause_every == 0):
+                    break
+                reseed(self.settings.seed, MODEL_STREAM, self.steps)
         self._offer_to_callbacks(latest)
         # Lightning counts optimiser steps, and most updates here have no optimiser.
         trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()

@@ -41,7 +41,13 @@ def seeded(*keys: int) -> Iterator[None]:
     """For what takes no generator, such as `Distribution.sample`: borrow the global stream."""
     device = torch.get_default_device()
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(derived_seed(*keys))
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(derived_seed(*keys))
+        reseed(*keys)
         yield
+
+
+def reseed(*keys: int) -> None:
+    """Restart the stream that `seeded` has borrowed."""
+    seed, device = derived_seed(*keys), torch.get_default_device()
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)

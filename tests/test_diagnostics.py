@@ -1,18 +1,29 @@
 """The weights, the chains and the verdicts."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import bbvi
 from bbvi.approximation import Pool
+from bbvi.core.joint import Joint
+from bbvi.core.target import Target
+from bbvi.data.dataset import Dataset
+from bbvi.data.table import Table
 from bbvi.diagnostics.correction import HEAVY_TAIL
+from bbvi.diagnostics.importance import unseen_variance, weigh
 from bbvi.diagnostics.moments import bridge, mixing, tail_share
 from bbvi.diagnostics.psis import smoothed_weights
+from bbvi.families.family import Family
+from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.models.density import Density
+from bbvi.torch_state import generator, scope
 
 RANDOM = np.random.default_rng
 
@@ -92,6 +103,18 @@ def test_a_funnel_and_a_cauchy_are_not_called_reliable(log_density, dim):
     posterior = bbvi.fit_density(log_density, dim)
     assert not posterior.reliable
     assert posterior.advice
+
+
+def test_variance_beyond_qs_reach_is_measured():
+    """For a posterior N(0, 4I) and q = N(0, I), that share has a closed form."""
+    with scope(torch.float64):
+        model = Density(lambda z: -z.square().sum() / 8 - 1.5 * math.log(8 * math.pi), 3)
+        data = Dataset(Table({"row": np.zeros(1)}), model)
+        target = Target(Joint(model, data), data, [])
+        family = Family(Gaussian.diagonal(torch.zeros(3), torch.ones(3), Structure(3, [])), {})
+        seen = replace(weigh(target, family, 1024, generator(0)), log_evidence=0.0)
+        found = unseen_variance(target, family, seen, generator(1))
+    assert found == pytest.approx(4 * stats.chi2(5).sf(seen.noise.square().sum(1).max() / 4), rel=0.02)
 
 
 def test_an_exact_fit_has_no_noise_and_is_reliable():

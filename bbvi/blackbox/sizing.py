@@ -9,7 +9,7 @@ from bbvi.errors import InputError
 from bbvi.estimators import Estimator
 from bbvi.families.gaussian import Structure
 
-ALWAYS_DENSE = 64  # dimensions; beyond that, effects and locals get blocks
+SMALL, SMALL_BUDGET = 64, 0.01  # dimensions and nominal seconds; beyond them, effects and locals get blocks
 MOST_HEAD, MOST_DENSE_BY_CHOICE, MOST_DENSE = 300, 1000, 3000
 MOST_FLOW_BY_CHOICE, MOST_FLOW = 30, 1000
 FIRST_ROWS, GROWTH = 2048, 8
@@ -25,7 +25,7 @@ def structure(estimator: Estimator, family: str) -> Structure:
     if family == "full_rank" or not blocks:
         dense, blocks = layout.size, []
     elif family != "structured" and not any(joint.sites[name].local for name in estimator.scored):
-        small = layout.size <= ALWAYS_DENSE
+        small = layout.size <= SMALL and estimator.target.cost(8 * layout.size) < SMALL_BUDGET
         if small or (
             layout.size <= MOST_DENSE_BY_CHOICE and (any(s.joint for s in layout.effects) or joint.coupled)
         ):

@@ -13,7 +13,9 @@ from bbvi.core.latent import Values
 from bbvi.core.target import Request, Target
 from bbvi.diagnostics.psis import smoothed_weights
 from bbvi.estimators import log_ratios
-from bbvi.families.family import Family
+from bbvi.families.family import Family, Noise
+
+TAIL_DRAWS, TAIL_SPAN = 64, 1.5  # the span is in log radius
 
 
 @dataclass
@@ -65,3 +67,23 @@ def weigh(target: Target, family: Family, count: int, random: torch.Generator) -
         khat,
         objectives.iwae(ratios).item(),
     )
+
+
+@torch.no_grad()
+def unseen_variance(target: Target, family: Family, seen: Importance, random: torch.Generator) -> float:
+    """The share of the posterior's variance that lies farther out than any of q's draws went.
+
+    Weights can be even as far as q reaches, and a tail still be heavy. So a few draws are stretched to
+    radii that are log-uniform beyond that reach, and weighed against that distribution instead of q.
+    """
+    count, size = min(TAIL_DRAWS, len(seen.noise) // 4), seen.noise.shape[1]
+    reach = seen.noise.norm(dim=1).max()
+    radii = reach * (TAIL_SPAN * (torch.arange(count) + torch.rand(count, generator=random)) / count).exp()
+    noise = radii[:, None] * torch.nn.functional.normalize(seen.noise[:count], dim=1)
+    ratios = log_ratios(target, family, Noise(noise, {}), Request(isolate=True)).log_ratios
+    # q's density of the log radius, over the stretched draws'.
+    odds = size * radii.log() - radii**2 / 2 - (size / 2 - 1) * math.log(2) - math.lgamma(size / 2)
+    weights = (ratios - seen.log_evidence + odds).nan_to_num(
+        -math.inf, -math.inf, -math.inf
+    ).exp() * TAIL_SPAN
+    return (weights * radii**2 / size).mean().item()

@@ -10,13 +10,14 @@ from bbvi.approximation import Pool
 from bbvi.core.target import Request, Target
 from bbvi.diagnostics.chains import Chains
 from bbvi.diagnostics.correction import PRECISE, TOLERABLE, chain_count, corrected, evenly, gap, judged
-from bbvi.diagnostics.importance import Importance, weigh
+from bbvi.diagnostics.importance import Importance, unseen_variance, weigh
 from bbvi.diagnostics.moments import bridge, columns, weighting_error
 from bbvi.families.family import Family
 from bbvi.torch_state import generator, scope
 
 FIRST_DRAWS, MOST_DRAWS, FEWEST_DRAWS = 1024, 4096, 64
 POOL_ELEMENTS = 2**23
+MOST_UNSEEN = 0.06  # of the variance, in tails that q does not reach
 MOST_LABELS = 200  # chains change one label at a time
 WEIGHING_BUDGET, REFILL_BUDGET = 1.0, 10.0  # in the nominal seconds of `Target.cost`
 
@@ -60,6 +61,8 @@ class Examiner:
             )
             if precise or hopeless or count < wanted:
                 break
+        if precise and self.target.layout.size and not labels:
+            precise = unseen_variance(self.target, self.family, importance, self.random) < MOST_UNSEEN
         if precise or not can_move or not (correct or weighed.reliable):
             return weighed
         moved = self._move(importance, hasty, blend=correct)
