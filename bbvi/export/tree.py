@@ -63,10 +63,10 @@ def build(posterior: Posterior) -> xr.DataTree:
     return xr.DataTree.from_dict(datasets)
 
 
-def as_bytes(tree: xr.DataTree) -> memoryview:
+def as_bytes(tree: xr.DataTree) -> bytes:
     """HDF5 writes to memory, so that a full disk is an ordinary error."""
     tree.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
-    return buffer.getbuffer()
+    return buffer.getvalue()
 
 
 def restored(posterior: Posterior) -> xr.DataTree:

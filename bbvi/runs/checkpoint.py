@@ -25,7 +25,7 @@ SECTIONS = ("model", "settings", "source", "trainer", "training")
 def save(folder: Folder, checkpoint: Checkpoint) -> None:
     content = io.BytesIO()  # torch's own writer would hide the reason for a failed write
     torch.save({"bbvi_format": FORMAT, **checkpoint}, content)
-    folder.write(CHECKPOINT, content.getbuffer())
+    folder.write(CHECKPOINT, content.getvalue())
 
 
 def read(run: str | os.PathLike) -> Checkpoint:

@@ -64,7 +64,7 @@ class Folder:
             with suppress(OSError):
                 partial.unlink()
 
-    def write(self, name: str, content: str | bytes | memoryview) -> None:
+    def write(self, name: str, content: str | bytes) -> None:
         with self.writing(name) as path:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
 

@@ -49,7 +49,7 @@ def write(posterior: Posterior, folder: Folder, header: dict[str, Any], *, repor
     folder.write("metrics.json", json.dumps(content, indent=2, allow_nan=False, default=str) + "\n")
 
 
-def _write_if_possible(folder: Folder, name: str, content: Callable[[], str | memoryview]) -> None:
+def _write_if_possible(folder: Folder, name: str, content: Callable[[], str | bytes]) -> None:
     """These files run the model in ways that the fit did not, and their failure must not lose it."""
     try:
         made = content()
