@@ -14,6 +14,7 @@ from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.settings import Settings
 
+FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")  # of a Result
 Curves = dict[str, float | Tensor]
 
 

@@ -73,6 +73,11 @@ class Settings:
             raise InputError(f"There is no setting {name!r}. Did you mean one of {similar}?")
         return cls(**{name: _count(name, value) for name, value in keywords.items() if not is_open(value)})
 
+    def check_ending(self) -> None:
+        """For inference that would otherwise go on for ever."""
+        if self.early_stopping is False and not (self.max_steps or self.max_epochs):
+            raise InputError("With early_stopping off, the run needs max_steps or max_epochs.")
+
     def given(self) -> dict[str, Any]:
         """The settings that differ from their defaults."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}

@@ -20,15 +20,12 @@ from bbvi.families.encoder_globals import Globals
 from bbvi.networks.layers import downward, upward
 from bbvi.networks.products import Dense, quick_products
 from bbvi.runs.own_copy import own_copy
-from bbvi.torch_state import generator, scope
+from bbvi.torch_state import generator
 
 COPIES = 40_000
 
 
-@pytest.fixture(autouse=True)
-def in_float64():
-    with scope(torch.float64):
-        yield
+pytestmark = pytest.mark.usefixtures("in_float64")
 
 
 def terms_of(function, y, **kinds):

@@ -19,7 +19,7 @@ from bbvi.families.family import Family, Noise
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.models.custom import Custom
 from bbvi.settings import Settings
-from bbvi.torch_state import generator, scope
+from bbvi.torch_state import generator
 from bbvi.updates.natural import Natural
 from bbvi.updates.stopping import levelled, stalled
 
@@ -27,10 +27,7 @@ X = np.random.default_rng(0).normal(size=(12, 3))
 Y = X @ [1.0, -1.0, 0.5] + np.random.default_rng(1).normal(size=12)
 
 
-@pytest.fixture(autouse=True)
-def double():
-    with scope(torch.float64):
-        yield
+pytestmark = pytest.mark.usefixtures("in_float64")
 
 
 def estimator_of(function, data, **keywords):

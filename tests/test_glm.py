@@ -13,7 +13,7 @@ from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
 from bbvi.inference import Result
 from bbvi.models import GLM
-from bbvi.models.glm.levels import zero_then_one
+from bbvi.models.levels import zero_then_one
 from bbvi.posterior import Posterior
 from bbvi.torch_state import scope, seeded
 from examples.likelihoods import censored, laplace

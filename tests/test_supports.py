@@ -14,7 +14,6 @@ import bbvi
 from bbvi.core.bijections import bijection
 from bbvi.core.centring import placement
 from bbvi.core.densities import log_prob
-from bbvi.torch_state import scope
 
 PRIORS = {
     "positive": lambda: dist.Gamma(3.0, 2.0),
@@ -35,10 +34,7 @@ PRIORS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def double():
-    with scope(torch.float64):
-        yield
+pytestmark = pytest.mark.usefixtures("in_float64")
 
 
 @pytest.mark.parametrize("name", PRIORS)

@@ -131,16 +131,14 @@ class Encoded(Pool):
 
     def local_draws(self, data: Dataset, batch: Batch, known: Values, count: int) -> Values:
         """One draw of each row's locals for each of ``count`` draws of the globals."""
-        guide, random, device = self.guide, generator(0), data.device
-        if device != CPU:
-            batch = data.on_cpu(np.r_[batch.rows]).whole()
+        guide, random = self.guide, generator(0)
         joint = Joint(guide.model, data.on_cpu(np.arange(1)), recentre=False)
         with torch.no_grad():
             factors = self.factors(batch, data)
             drawn = [site for site in guide.encoder.sites if site.name not in self.summable]
             inputs = {site.name: draw(site, factors[site.name], count, random) for site in drawn}
-            values = values_at(joint, inputs, batch, {k: v.cpu() for k, v in known.items()}, random)
-        return {name: value.expand(count, *value.shape[1:]).to(device) for name, value in values.items()}
+            values = values_at(joint, inputs, batch, known, random)
+        return {name: value.expand(count, *value.shape[1:]) for name, value in values.items()}
 
     def _terms(self, data: Dataset, summed: list[str]) -> RowTerms:
         return RowTerms(self.guide.model, self.guide.sites, summed, (), data.constants.keys())

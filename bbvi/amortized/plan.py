@@ -43,8 +43,7 @@ def check(joint: Joint, settings: Settings) -> None:
             )
     if settings.objective == "iwae" and _reweighted(settings):
         raise InputError("kl_weight, kl_warmup and free_bits belong to objective=elbo; iwae has no KL term.")
-    if settings.early_stopping is False and not (settings.max_steps or settings.max_epochs):
-        raise InputError("With early_stopping off, the run needs max_steps or max_epochs.")
+    settings.check_ending()
 
 
 def row_terms(joint: Joint, settings: Settings) -> RowTerms:

@@ -6,7 +6,6 @@ once, without `vmap`, and its networks see one large batch.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +17,7 @@ from torch.distributions import Distribution, Normal
 
 from bbvi.core.bijections import elementary
 from bbvi.core.densities import log_prob
+from bbvi.core.joint import label_combinations
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.observations import observe
@@ -58,11 +58,8 @@ class RowTerms:
 
     def __post_init__(self) -> None:
         self.drawn = [site for site in self.sites.values() if site.local and site.name not in self.summed]
-        summed = [self.sites[name] for name in self.summed]
-        table = list(itertools.product(*(range(s.categories) for s in summed for _ in range(s.size))))
-        parts = torch.tensor(table).split([site.size for site in summed], 1) if summed else ()
-        self.labels = {s.name: part.view(-1, 1, *s.shape) for s, part in zip(summed, parts, strict=True)}
-        self.combinations = len(table)
+        self.labels = label_combinations([self.sites[name] for name in self.summed])
+        self.combinations = max(map(len, self.labels.values()), default=1)
 
     def __call__(
         self,

@@ -47,8 +47,7 @@ class BlackBox(Inference):
         super().__init__(model, data, settings)
         if settings.rank and settings.family != "low_rank":
             raise InputError("The setting rank belongs to family=low_rank.")
-        if settings.early_stopping is False and not (settings.max_steps or settings.max_epochs):
-            raise InputError("With early_stopping off, the run needs max_steps or max_epochs.")
+        settings.check_ending()
         self.data, self.held_out = held_out_rows(model, data, settings)
         self.joint = Joint(model, self.data)
         check_data(self.joint)

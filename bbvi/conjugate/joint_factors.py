@@ -10,16 +10,13 @@ import torch
 from torch import Tensor
 
 from bbvi.conjugate.factors import LOG_2PI, Factor, Gamma, Tensors, as_floats, log_gamma
+from bbvi.core.densities import log_diagonal
 
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The lower factor, or NaN for a matrix that has none; it neither raises nor waits for a GPU."""
     root, failed = torch.linalg.cholesky_ex(matrix)
     return root.masked_fill(failed.bool()[..., None, None], math.nan)
-
-
-def log_diagonal(root: Tensor) -> Tensor:
-    return root.diagonal(0, -2, -1).log().sum(-1)
 
 
 class NormalGamma(Factor):

@@ -47,12 +47,12 @@ def _wishart(distribution: Wishart, value: Tensor) -> Tensor:
     trace = torch.linalg.solve_triangular(scale, root, upper=False).square().sum((-2, -1))
     log_gamma = (df[..., None] / 2 - torch.arange(side) / 2).lgamma().sum(-1)
     normaliser = (
-        df * (side * math.log(2) / 2 + _log_diagonal(scale)) + side * (side - 1) * math.log(math.pi) / 4
+        df * (side * math.log(2) / 2 + log_diagonal(scale)) + side * (side - 1) * math.log(math.pi) / 4
     )
-    return (df - side - 1) * _log_diagonal(root) - trace / 2 - normaliser - log_gamma
+    return (df - side - 1) * log_diagonal(root) - trace / 2 - normaliser - log_gamma
 
 
-def _log_diagonal(triangle: Tensor) -> Tensor:
+def log_diagonal(triangle: Tensor) -> Tensor:
     return triangle.diagonal(dim1=-2, dim2=-1).log().sum(-1)
 
 

@@ -44,11 +44,10 @@ class Terms(NamedTuple):
 class Joint:
     """A model's latents, and its log density as a function of their inputs (see `Site`)."""
 
-    def __init__(self, model: Model, data: Dataset, *, recentre: bool = True, given: Values | None = None):
+    def __init__(self, model: Model, data: Dataset, *, recentre: bool = True):
         self.model, self.data, self.recentre = model, data, recentre
         self.pulls: dict[str, Pull] = {}
         self.vectorised: bool | None = None  # whether the model runs under vmap, once that is known
-        self._given = given or {}
         cells = sum(value.numel() for value in data.batch(slice(0, 1)).values() if torch.is_tensor(value))
         if (rows := max(64, PROBE_CELLS // max(1, cells))) < len(data):
             try:
@@ -61,7 +60,7 @@ class Joint:
         self._survey(data.whole())
 
     def _survey(self, probe: Batch) -> None:
-        self.probe, self.trace = probe, self.traced(probe, self._given)
+        self.probe, self.trace = probe, self.traced(probe, {})
         self.sites = self.trace.sites
         vars(self).pop("rows_independent", None)
 
@@ -133,7 +132,9 @@ class Joint:
         """
         nudges, known = nudges or {}, known or {}
         absent = [site for site in self.sites.values() if site.local and site.name not in inputs]
-        combinations = _combinations(absent, batch.size)
+        combinations = {
+            k: v.expand(-1, batch.size, *v.shape[2:]) for k, v in label_combinations(absent).items()
+        }
 
         def one(inputs: Values, nudges: Values, known: Values, zero: Tensor) -> Terms:
             def at(labels: Values) -> Terms:
@@ -214,15 +215,10 @@ def _total(terms: Iterable[Tensor], shape: tuple[int, ...]) -> Tensor:
     return sum(others, first)
 
 
-def _combinations(sites: list[Site], rows: int) -> Values:
-    """Every joint setting of these locals' labels, on the first axis, repeated for each row."""
+def label_combinations(sites: list[Site]) -> Values:
+    """Every joint setting of these locals' labels, with the axes (combinations, one row, ...)."""
     if not sites:
         return {}
-    table = torch.tensor(
-        list(itertools.product(*(range(s.categories) for s in sites for _ in range(s.size))))
-    )
-    parts = table.split([site.size for site in sites], dim=1)
-    return {
-        site.name: part.reshape(-1, 1, *site.shape).expand(-1, rows, *site.shape)
-        for site, part in zip(sites, parts, strict=True)
-    }
+    table = list(itertools.product(*(range(site.categories) for site in sites for _ in range(site.size))))
+    parts = torch.tensor(table).split([site.size for site in sites], dim=1)
+    return {site.name: part.reshape(-1, 1, *site.shape) for site, part in zip(sites, parts, strict=True)}

@@ -21,6 +21,7 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.export.names import Names, labels, text
 from bbvi.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood
+from bbvi.inference import FIGURES
 from bbvi.summary import split_label
 from bbvi.torch_state import scope, seeded
 
@@ -37,7 +38,6 @@ OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
 CODED_ROWS = 8
 ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
 SAMPLES = ("<chain>", "<draw>")
-FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
 
 
 def build(posterior: Posterior) -> xr.DataTree:

@@ -21,7 +21,7 @@ from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models.custom_rows import rows_of
-from bbvi.models.glm.levels import Coder
+from bbvi.models.levels import Coder
 
 
 class Custom(Model):

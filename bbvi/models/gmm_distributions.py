@@ -11,8 +11,8 @@ from torch.distributions import Distribution, constraints
 
 from bbvi.conjugate.factors import LOG_2PI
 from bbvi.conjugate.features import Products
-from bbvi.conjugate.joint_factors import log_diagonal
 from bbvi.conjugate.statement import LOG_2
+from bbvi.core.densities import log_diagonal
 
 
 class Mixture(Distribution):

@@ -12,12 +12,12 @@ import pandas as pd
 
 from bbvi.data.spreadsheet import write_csv
 from bbvi.data.usage import describe_rows
+from bbvi.inference import FIGURES
 from bbvi.posterior import Posterior
 from bbvi.runs.folder import Folder
 from bbvi.settings import CHOICES
 from bbvi.torch_state import scope, seeded
 
-FIGURES = ("elbo", "elbo_se", "log_evidence", "khat", "converged", "reliable")
 CHOSEN = (*CHOICES, "update", "batch_size")
 SHOWN = ("held_out", "validation", "perplexity")  # figures for the terminal, by how their names start
 VERDICTS = {

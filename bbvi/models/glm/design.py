@@ -13,7 +13,7 @@ import torch
 
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.models.glm.levels import Coder, in_order, labels
+from bbvi.models.levels import Coder, in_order, labels
 
 SAMPLE_CELLS = 2**20
 MOST_LEVELS = 2000  # of a feature; a group may have any number

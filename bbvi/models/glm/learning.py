@@ -10,8 +10,8 @@ from bbvi.errors import InputError
 from bbvi.models.glm import response
 from bbvi.models.glm.columns import assign, listed
 from bbvi.models.glm.design import Design, Survey
-from bbvi.models.glm.levels import Coder, lookalikes
 from bbvi.models.glm.nesting import find_parents, nest
+from bbvi.models.levels import Coder, lookalikes
 
 
 def learn(table: Table, asked: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 
 from bbvi.data.table import Table
 from bbvi.models.glm.design import complete_chunks
-from bbvi.models.glm.levels import Coder, labels, value_of
+from bbvi.models.levels import Coder, labels, value_of
 
 
 def parts_of(group: str) -> list[str]:

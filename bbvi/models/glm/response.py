@@ -15,7 +15,7 @@ from bbvi.likelihoods import Likelihood, resolve
 from bbvi.likelihoods.likelihood import UndeclaredColumnError
 from bbvi.likelihoods.support import impossible
 from bbvi.models.glm.design import complete_chunks, refuse
-from bbvi.models.glm.levels import Coder, zero_then_one
+from bbvi.models.levels import Coder, zero_then_one
 
 MOST_CLASSES = 200
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models import numeric_columns
-from bbvi.models.glm.levels import Coder
+from bbvi.models.levels import Coder
 
 MOST_CLASSES = 256
 MOST_CHANNELS = 4
