@@ -9,23 +9,23 @@ if TYPE_CHECKING:
     from bbvi import models
     from bbvi.core.distributions import Flat, Ordered
     from bbvi.errors import InputError
-    from bbvi.fitting import fit, fit_density
-    from bbvi.module import ELBOModule
-    from bbvi.posterior import Posterior
-    from bbvi.runs.load import load
+    from bbvi.results.posterior import Posterior
+    from bbvi.training.fitting import fit, fit_density
+    from bbvi.training.load import load
+    from bbvi.training.module import ELBOModule
 
 __all__ = ["ELBOModule", "Flat", "InputError", "Ordered", "Posterior", "fit", "fit_density", "load", "models"]
 
 # Names resolve on first use, so that the command line can answer before torch is imported.
 _HOMES = {
-    "ELBOModule": "bbvi.module",
+    "ELBOModule": "bbvi.training.module",
     "Flat": "bbvi.core.distributions",
     "InputError": "bbvi.errors",
     "Ordered": "bbvi.core.distributions",
-    "Posterior": "bbvi.posterior",
-    "fit": "bbvi.fitting",
-    "fit_density": "bbvi.fitting",
-    "load": "bbvi.runs.load",
+    "Posterior": "bbvi.results.posterior",
+    "fit": "bbvi.training.fitting",
+    "fit_density": "bbvi.training.fitting",
+    "load": "bbvi.training.load",
 }
 
 

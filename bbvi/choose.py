@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bbvi.amortized.inference import Amortized
-from bbvi.blackbox.inference import BlackBox
+from bbvi.auto.inference import BlackBox
 from bbvi.conjugate.inference import closed_forms
 from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError

@@ -14,8 +14,8 @@ from bbvi.amortized.ratios import RowTerms
 from bbvi.core.joint import Joint
 from bbvi.data.dataset import Dataset
 from bbvi.families.encoder import log_density
-from bbvi.runs.own_copy import own_copy
 from bbvi.torch_state import generator, scope
+from bbvi.training.own_copy import own_copy
 from benchmarks.measure import timed
 
 LATENTS, CELLS, DRAWS = 8, 20, 8

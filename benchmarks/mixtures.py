@@ -56,7 +56,9 @@ def clusters(rows: int, dim: int, seed: int = 0) -> np.ndarray:
 def _measured(fit, x: np.ndarray, new: np.ndarray) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "x.npy"), x)
-        (parameters, seconds), _, memory_mb = in_fresh_process(_fit_file, fit, path, imports=["bbvi.fitting"])
+        (parameters, seconds), _, memory_mb = in_fresh_process(
+            _fit_file, fit, path, imports=["bbvi.training.fitting"]
+        )
     parts = [np.log(w) + multivariate_normal(m, c).logpdf(new) for w, m, c in zip(*parameters, strict=True)]
     return {"seconds": seconds, "memory_mb": memory_mb, "held-out": f"{logsumexp(parts, 0).mean():.4f}"}
 

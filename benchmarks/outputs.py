@@ -11,10 +11,10 @@ import pandas as pd
 from scipy import sparse
 
 import bbvi
-from bbvi.export import tree
 from bbvi.models import GLM, LDA, GaussianMixture
-from bbvi.report import page
-from bbvi.runs import results
+from bbvi.results.export import tree
+from bbvi.results.report import page
+from bbvi.training import results
 
 DATASETS = Path(bbvi.__file__).parent / "datasets"
 

@@ -51,7 +51,9 @@ def _streamed(quick: bool) -> Iterator[dict]:
 def _from_file(name: str, model: Callable, table: Table, rows: int, suffix: str) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         _write(path := Path(folder, "table").with_suffix(suffix), table, rows)
-        found = in_fresh_process(with_anonymous_peak, _fit_file, model, path, imports=["bbvi.fitting"])
+        found = in_fresh_process(
+            with_anonymous_peak, _fit_file, model, path, imports=["bbvi.training.fitting"]
+        )
     verdict, peak = found.result
     return _row(f"{name}, {rows:,} rows of {suffix}", found.seconds, **verdict, anonymous_mb=peak)
 

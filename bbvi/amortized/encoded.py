@@ -15,10 +15,10 @@ from bbvi import objectives
 from bbvi.amortized.gradients import weighted_elbo
 from bbvi.amortized.guide import Autoencoder, Guide
 from bbvi.amortized.ratios import Ratios, RowTerms
-from bbvi.approximation import Pool
+from bbvi.core.approximation import Pool
+from bbvi.core.generative import GenerativeModel
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
-from bbvi.core.model import Model
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
@@ -174,7 +174,7 @@ class Encoded(Pool):
         }
 
     @classmethod
-    def restore(cls, snapshot: dict[str, Any], model: Model) -> Encoded:
+    def restore(cls, snapshot: dict[str, Any], model: GenerativeModel) -> Encoded:
         """The entry ``encoder`` is the user's network, if the run had one."""
         sites = {
             name: Site(name, local, torch.Size(shape), options)

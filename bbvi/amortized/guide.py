@@ -8,8 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
-from bbvi.core.model import Model
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Batch
 from bbvi.families.encoder import Design, Encoder
@@ -37,7 +37,7 @@ class Autoencoder(Protocol):
 
 @dataclass
 class Guide:
-    model: Model
+    model: GenerativeModel
     sites: dict[str, Site]
     columns: dict[str, int]  # the batch's entries that have rows, with the number of levels of each
     own: Any = None  # the user's network

@@ -17,9 +17,9 @@ from torch.distributions import Distribution, Normal
 
 from bbvi.core.bijections import elementary
 from bbvi.core.densities import log_prob
+from bbvi.core.generative import GenerativeModel
 from bbvi.core.joint import label_combinations
 from bbvi.core.latent import Values
-from bbvi.core.model import Model
 from bbvi.core.observations import observe
 from bbvi.core.run import Run
 from bbvi.core.sites import Site
@@ -50,7 +50,7 @@ class Ratios:
 class RowTerms:
     """The ``summed`` locals are summed out, the ``scored`` ones take the score function, the rest paths."""
 
-    model: Model
+    model: GenerativeModel
     sites: dict[str, Site]
     summed: Collection[str] = ()
     scored: Collection[str] = ()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from bbvi import distributed
 from bbvi.amortized.guide import Guide
-from bbvi.blackbox.inference import BlackBox
+from bbvi.auto.inference import BlackBox
 from bbvi.core.bijections import bijection
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values

@@ -11,7 +11,7 @@ from bbvi.errors import InputError
 from bbvi.settings import READING
 
 if TYPE_CHECKING:
-    from bbvi.posterior import Posterior
+    from bbvi.results.posterior import Posterior
 
 REPEATED = ("model.name", "model.observed", "likelihood.name", "family.name")  # typed beside the sources
 KNOWN = ("run", "data.path", *(f"data.{key}" for key in READING), *CODE_KEYS, *REPEATED)
@@ -32,8 +32,8 @@ def predict(config: app.Config, output_dir: Path) -> None:
 
     import bbvi
     from bbvi.data.usage import describe_rows
-    from bbvi.runs import results
-    from bbvi.runs.folder import Folder
+    from bbvi.training import results
+    from bbvi.training.folder import Folder
 
     code = custom_code(keys)
     if "model" in code:

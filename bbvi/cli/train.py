@@ -137,8 +137,8 @@ def _new_model(keys: Keys, code: Keys) -> tuple[Any, str | None, Any]:
 
 def _resumed_model(keys: Keys, code: Keys) -> tuple[Any, str | None, Any]:
     """The stored model. Keys that the user repeats go into it, so that `fit` can refuse a changed one."""
-    from bbvi.runs import checkpoint
-    from bbvi.runs.recipe import rebuild_model, require_code, with_stored_columns
+    from bbvi.training import checkpoint
+    from bbvi.training.recipe import rebuild_model, require_code, with_stored_columns
 
     stored = checkpoint.read(str(keys["resume"]))
     recipe, path = stored["model"], keys.get("data.path", stored["source"]["path"])
@@ -172,7 +172,7 @@ def _model_class(keys: Keys) -> type:
 def _optimizer(options: Keys) -> partial:
     import torch
 
-    from bbvi.runs.recipe import torch_optimizer
+    from bbvi.training.recipe import torch_optimizer
 
     make = partial(torch_optimizer(str(options.pop("_target_")).removeprefix("torch.optim.")), **options)
     try:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bbvi.approximation import SUMMARY_DRAWS, Approximation
 from bbvi.conjugate.engine import Engine
 from bbvi.conjugate.passes import Pass
+from bbvi.core.approximation import SUMMARY_DRAWS, Approximation
+from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
 from bbvi.data.dataset import Dataset
 from bbvi.torch_state import scope, seeded
-
-if TYPE_CHECKING:
-    from bbvi.core.model import Model
 
 SUMMARY_CELLS = 2**24
 LEAST_DRAWS = 50
@@ -27,7 +25,7 @@ class Factorised(Approximation):
 
     kind = "factorised"
 
-    def __init__(self, model: Model, natural: Tensor, point: bool) -> None:
+    def __init__(self, model: GenerativeModel, natural: Tensor, point: bool) -> None:
         self.model, self.natural, self.point = model, natural.cpu(), point
 
     def engine(self) -> Engine:
@@ -49,13 +47,13 @@ class Factorised(Approximation):
         count = 2 if self.point else count
         return self.sample(count, 0), torch.full((count,), 1 / count, dtype=self.natural.dtype, device="cpu")
 
-    def mean(self, model: Model) -> Values:
-        with scope(model.dtype), torch.device("cpu"):
+    def mean(self, report: Callable[[Values], Values]) -> Values:
+        with scope(self.model.dtype), torch.device("cpu"):
             engine = self.engine()
             if self.point or (central := engine.statement.central) is None:
-                return super().mean(model)
+                return super().mean(report)
             values = engine.named(central(*engine.factors(self.natural)))
-            return {k: v[0] for k, v in model.report({k: v[None] for k, v in values.items()}).items()}
+            return {k: v[0] for k, v in report({k: v[None] for k, v in values.items()}).items()}
 
     def memberships(self, data: Dataset) -> Iterator[Tensor]:
         """The rows' expected local latents, (K, rows) on the CPU, for consecutive runs of rows."""
@@ -81,5 +79,5 @@ class Factorised(Approximation):
         return {"natural": self.natural, "point": self.point}
 
     @classmethod
-    def restore(cls, snapshot: dict[str, Any], model: Model) -> Factorised:
+    def restore(cls, snapshot: dict[str, Any], model: GenerativeModel) -> Factorised:
         return cls(model, snapshot["natural"], snapshot["point"])

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from bbvi.core.centring import Pull
+from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
-from bbvi.core.model import Model
 from bbvi.core.mutation import mutable
 from bbvi.core.observations import observe
 from bbvi.core.run import VARYING, Run
@@ -44,7 +44,7 @@ class Terms(NamedTuple):
 class Joint:
     """A model's latents, and its log density as a function of their inputs (see `Site`)."""
 
-    def __init__(self, model: Model, data: Dataset, *, recentre: bool = True):
+    def __init__(self, model: GenerativeModel, data: Dataset, *, recentre: bool = True):
         self.model, self.data, self.recentre = model, data, recentre
         self.pulls: dict[str, Pull] = {}
         self.vectorised: bool | None = None  # whether the model runs under vmap, once that is known

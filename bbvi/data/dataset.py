@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from scipy import sparse
 
 from bbvi import distributed
+from bbvi.data.preprocessor import Preprocessor
 from bbvi.data.table import Table
 from bbvi.torch_state import CPU, derived_seed
 
@@ -28,23 +29,12 @@ class Batch(dict[str, Any]):
         self.size = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
 
 
-class Encoding(Protocol):
-    """What a model says about its data."""
-
-    dtype: torch.dtype
-
-    @property
-    def levels(self) -> dict[str, list[str]]: ...
-    def usable(self, table: Table) -> np.ndarray: ...
-    def encode(self, table: Table) -> dict[str, Any]: ...
-
-
 class Dataset:
     """The rows of ``table`` that a model can use, numbered from 0; ``kept`` maps them back."""
 
     _order: tuple[Any, np.ndarray]  # which epoch, and its rows
 
-    def __init__(self, table: Table, encoding: Encoding, device: torch.device = CPU) -> None:
+    def __init__(self, table: Table, encoding: Preprocessor, device: torch.device = CPU) -> None:
         self.table, self.encoding, self.device = table, encoding, device
         usable = np.concatenate([encoding.usable(chunk) for chunk in table.chunks()] or [np.ones(0, bool)])
         self.constants = {name: self._cast(value) for name, value in table.constants.items()}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bbvi.approximation import Pool
+from bbvi.core.approximation import Pool
 from bbvi.core.latent import Values
 from bbvi.core.target import Target
 from bbvi.diagnostics.chains import Chains

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from bbvi.approximation import Pool
+from bbvi.core.approximation import Pool
 from bbvi.core.target import Request, Target
 from bbvi.diagnostics.chains import Chains
 from bbvi.diagnostics.correction import PRECISE, TOLERABLE, chain_count, corrected, evenly, gap, judged

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
+from bbvi.core.summary import split_label, summarise
 from bbvi.figures import Figure, Mark, Plot, forest
-from bbvi.summary import split_label, summarise
 
 if TYPE_CHECKING:
     from bbvi.core.model import Model

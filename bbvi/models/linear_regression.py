@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Gamma, Normal
 
-from bbvi.approximation import Approximation
 from bbvi.conjugate import Conjugate, MultivariateNormalGamma
 from bbvi.conjugate.factors import LOG_2PI
 from bbvi.conjugate.features import Products
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset

@@ -38,7 +38,9 @@ def _insteval_rows(data: Path, has_numpyro: bool) -> list[dict]:
     reference = references.cached("insteval", lambda: _nuts(load("insteval", data)))
     regression = load("insteval", data)
     ours = over_seeds("insteval", regression.fit, regression.error, quick=False)
-    ours["memory_mb"] = in_fresh_process(_fit_and_discard, regression, imports=["bbvi.fitting"]).memory_mb
+    ours["memory_mb"] = in_fresh_process(
+        _fit_and_discard, regression, imports=["bbvi.training.fitting"]
+    ).memory_mb
     return [ours, {"job": "insteval", "tool": NUTS, "seconds": reference.seconds}]
 
 

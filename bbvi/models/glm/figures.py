@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.data.dataset import Dataset
 from bbvi.figures import Figure, Mark, Plot
 from bbvi.models import latent_figures

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributions import Distribution, HalfNormal, Normal
 from torch.nn.functional import pad
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
+from bbvi.core.summary import summarise
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.models.predictive import draws_for, predictions
-from bbvi.summary import summarise
 from bbvi.torch_state import generator
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Given, Values
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bbvi.amortized.encoded import Encoded, Inferred
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Given
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent
 
-from bbvi.approximation import Approximation
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table

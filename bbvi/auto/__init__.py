@@ -1,0 +1,1 @@
+"""The automatic choices: starts, sizes and the plan of stages."""

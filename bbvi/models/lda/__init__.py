@@ -1,0 +1,5 @@
+"""Latent Dirichlet allocation."""
+
+from bbvi.models.lda.model import LDA
+
+__all__ = ["LDA"]

@@ -1,0 +1,65 @@
+"""A topic model's pictures: the largest topics' words, and a predictive check."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bbvi.core.approximation import Approximation
+from bbvi.data.corpus import COUNTS
+from bbvi.data.dataset import Dataset
+from bbvi.figures import Bars, Figure, Plot, predictive_check
+
+if TYPE_CHECKING:
+    from bbvi.models.lda.model import LDA
+
+MOST_TOPICS, WORDS = 24, 10
+COPIES, CHECKED_DOCUMENTS, CHECKED_WORDS = 30, 200, 30_000
+
+
+def figures(model: LDA, approximation: Approximation, sample: Dataset) -> list[Figure]:
+    concentration = model._concentration(approximation)
+    totals = concentration.sum(1)
+    sizes = (totals - model.eta * concentration.shape[1]).clamp(min=0)
+    found: list[Figure] = []
+    for k in sizes.argsort(descending=True)[:MOST_TOPICS].tolist():
+        top = (concentration[k] / totals[k]).topk(min(WORDS, concentration.shape[1]))
+        words = [model.learned["vocabulary"][index] for index in top.indices.tolist()]
+        share = f"{sizes[k] / sizes.sum():.1%} of words"
+        found.append(Bars(f"Topic {k + 1}", words, top.values.numpy(), share, k))
+    return found + _variety(model, approximation, sample, concentration.numpy(), totals.numpy())
+
+
+def _variety(
+    model: LDA, approximation: Approximation, sample: Dataset, concentration: np.ndarray, totals: np.ndarray
+) -> list[Plot]:
+    """Real documents repeat their words more than topics explain; this shows by how much."""
+    rows = sample.random_rows(CHECKED_DOCUMENTS, 0)
+    lengths = np.asarray(sample.batch(rows)[COUNTS].sum(1)).ravel().round().astype(int)
+    kept = (lengths > 0) & (lengths <= CHECKED_WORDS)
+    kept &= (lengths * kept).cumsum() <= CHECKED_WORDS
+    if not kept.any():
+        return []
+    documents, lengths = sample.subset(rows[kept]), lengths[kept]
+    shares = np.concatenate(list(model._factorised(approximation).memberships(documents)), 1, dtype=float)
+    random, vocabulary = np.random.default_rng(0), concentration.shape[1]
+    words_by_topic = random.multinomial(lengths, (shares / shares.sum(0)).T, (COPIES, len(lengths)))
+    owners, seen = np.arange(COPIES * len(lengths)), []
+    for k, counts in enumerate(words_by_topic.reshape(len(owners), -1).T):
+        words = random.permutation(
+            np.arange(vocabulary).repeat(random.multinomial(counts.sum(), concentration[k] / totals[k]))
+        )
+        seen.append(owners.repeat(counts) * vocabulary + words)
+    pairs = np.sort(np.concatenate(seen))
+    distinct = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] // vocabulary).reshape(COPIES, -1)
+    observed = np.diff(documents.whole()[COUNTS].indptr)
+    plot = predictive_check(
+        "distinct words ÷ words", observed / lengths, distinct / lengths, unit="documents"
+    )
+    plot.title = "Posterior predictive check"
+    plot.caption = (
+        f"{len(lengths)} documents beside copies simulated from their topics. A line to the left of the band "
+        "means that real documents repeat their words more than topics explain, as most do."
+    )
+    return [plot]

@@ -1,0 +1,1 @@
+"""What a fit returns, and the files that are made of it."""

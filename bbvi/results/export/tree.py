@@ -1,0 +1,215 @@
+"""A `Posterior` as an xarray DataTree with ArviZ's groups, of bounded size."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from collections import defaultdict
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from bbvi.amortized.encoded import Encoded
+from bbvi.core.approximation import Pool
+from bbvi.core.latent import Values
+from bbvi.core.model import Model
+from bbvi.core.summary import split_label
+from bbvi.data.dataset import Dataset
+from bbvi.inference import FIGURES
+from bbvi.results.export.names import Names, labels, text
+from bbvi.results.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood
+from bbvi.torch_state import scope, seeded
+
+if TYPE_CHECKING:
+    from bbvi.results.posterior import Posterior
+
+FILE = "posterior.nc"
+CHAINS = 4  # ArviZ expects several; these are one set of shuffled draws, cut in four
+FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
+POSTERIOR_CELLS = 2**22
+POINTWISE_CELLS = 10**7  # draws × rows
+USUAL_WIDTH = 4  # rows of more observed cells count as several
+OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
+CODED_ROWS = 8
+ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
+SAMPLES = ("<chain>", "<draw>")
+
+
+def build(posterior: Posterior) -> xr.DataTree:
+    """The same posterior always gives the same draws."""
+    model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
+    with scope(model.dtype), seeded(0), torch.no_grad():
+        source = Pool(*(model.summarised(fitted) if _abridged(model) else fitted.weighted()))
+        draws = source.sample(_draw_count(source, len(data) if data else 0), 0)
+        groups = _Groups(model, data)
+        groups.add_draws(groups.gathered(draws) if _abridged(model) else model.report(draws))
+        if data is not None:
+            if not draws and isinstance(fitted, Encoded):
+                groups.add_codes(fitted, data)
+            groups.add_observations(data)
+        try:
+            groups.add_log_likelihood(draws, data)
+        except UnavailableError as reason:
+            groups.notes["no_log_likelihood"] = f"Left out: {reason}."
+    figures = {name: getattr(posterior, name) for name in FIGURES}
+    attributes: dict[str, Any] = {"inference_library": "bbvi", **groups.notes}
+    attributes |= {k: int(v) if isinstance(v, bool) else v for k, v in figures.items() if v is not None}
+    datasets = {name: groups.dataset(name).assign_attrs(attributes) for name in groups.variables}
+    return xr.DataTree.from_dict(datasets)
+
+
+def as_bytes(tree: xr.DataTree) -> bytes:
+    """HDF5 writes to memory, so that a full disk is an ordinary error."""
+    tree.to_netcdf(buffer := io.BytesIO(), engine="h5netcdf")
+    return buffer.getvalue()
+
+
+def restored(posterior: Posterior) -> xr.DataTree:
+    """A loaded run's own file, which has the groups that need the data; or else `build`."""
+    if posterior.folder and (path := posterior.folder / FILE).is_file():
+        try:
+            with xr.open_datatree(path, engine="h5netcdf") as file:
+                stored = file.load()
+            if stored["posterior"].attrs["elbo"] == posterior.elbo:
+                return stored
+        except (OSError, KeyError, ValueError):  # the checkpoint has all but those groups
+            pass
+    return build(posterior)
+
+
+def for_arviz(tree: xr.DataTree) -> Any:
+    """ArviZ 1 works on trees, but its predecessor has a container of its own."""
+    if find_spec("arviz") is None or not version("arviz").startswith("0."):
+        return tree
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)
+        import arviz
+
+    return arviz.from_datatree(tree)
+
+
+def _abridged(model: Model) -> bool:
+    """Whether the model summarises something other than its latents, as it must if they are very large."""
+    return type(model).summarised is not Model.summarised
+
+
+def _is_point(draws: Values) -> bool:
+    return all((value == value[0]).all() for value in draws.values())
+
+
+def _draw_count(source: Pool, rows: int) -> int:
+    """As many as the pool has and the sizes allow; a point estimate is repeated as often as ArviZ needs."""
+    if _is_point(source.draws):
+        return 4 * CHAINS
+    elements = sum(value[0].numel() for value in source.draws.values())
+    count = min(MOST_DRAWS, len(source.weights), max(FEWEST_DRAWS, POSTERIOR_CELLS // elements))
+    if rows * USUAL_DRAWS <= POINTWISE_CELLS:
+        count = min(count, max(USUAL_DRAWS, INTEGRATED_CELLS // max(rows, 1)))
+    return max(CHAINS, count - count % CHAINS)
+
+
+class _Groups:
+    """Gathers each group's variables, under names that are safe together."""
+
+    def __init__(self, model: Model, data: Dataset | None) -> None:
+        self.model, self.names = model, Names("chain", "draw")
+        self.dims, self.coords = dict(model.dims()), dict(model.coords())
+        self.variables: dict[str, dict[str, tuple[list[str], np.ndarray]]] = defaultdict(dict, posterior={})
+        self.notes: dict[str, str] = {}
+        if data is not None and len(data) <= OBSERVED_CELLS:
+            self.coords[ROW] = data.positions(slice(0, len(data))) + 1
+
+    def gathered(self, draws: Values) -> Values:
+        """Scalars named ``topics[1,word]`` as one vector ``topics``, with those labels."""
+        elements: dict[str, Values] = defaultdict(dict)
+        for parameter, value in draws.items():
+            name, label = split_label(parameter)
+            elements[name][label] = value
+        vectors = {name: parts for name, parts in elements.items() if "" not in parts}
+        self.dims |= {name: [f"{name}_element"] for name in vectors}
+        self.coords |= {f"{name}_element": list(parts) for name, parts in vectors.items()}
+        return {
+            name: torch.stack(list(parts.values()), 1) if name in vectors else parts[""]
+            for name, parts in elements.items()
+        }
+
+    def add_draws(self, draws: Values) -> None:
+        """The largest latents are left out if even the fewest draws of them would be too much."""
+        cells, too_large = 0, []
+        for name in sorted(draws, key=lambda name: draws[name].numel()):
+            if (cells := cells + draws[name].numel()) > 2 * POSTERIOR_CELLS:
+                too_large.append(name)
+        if too_large:
+            self.notes["left_out"] = text(f"Too large: {', '.join(too_large)}. See Posterior.sample.")
+        for name, value in draws.items():
+            if name not in too_large:
+                local = name in self.model.learned.get("locals", ())
+                rows = [ROW] if local and value.shape[1] == len(self.coords.get(ROW, ())) else []
+                self._add("posterior", name, self.dims.get(name, rows), value, drawn=True)
+
+    def add_codes(self, encoded: Encoded, data: Dataset) -> None:
+        """Draws of the first rows' locals, for a fit that has no other latent."""
+        rows = data.on_cpu(np.arange(min(CODED_ROWS, len(data))))
+        self.coords["first_rows"] = rows.positions(slice(0, len(rows))) + 1
+        for name, value in encoded.local_draws(rows, rows.whole(), {}, USUAL_DRAWS).items():
+            self._add("posterior", name, ["first_rows"], value, drawn=True)
+
+    def add_observations(self, data: Dataset) -> None:
+        model, name = self.model, self.model.observed
+        if name is None or len(data) * self._width(data) > OBSERVED_CELLS:
+            return
+        parts = [model.report_observed(b[name], b) for b in data.on_cpu().chunks(CHUNK_ROWS, sharded=False)]
+        values, columns = torch.cat([part for part, _ in parts]), parts[0][1]
+        axes = [ROW]
+        if columns:
+            axes.append("column" if self.coords.get("column", columns) == columns else f"{name}_column")
+            self.coords[axes[1]] = columns
+        self._add("observed_data", name, axes, values, drawn=False)
+
+    def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
+        count = min((len(value) for value in draws.values()), default=0)
+        if data is None:
+            raise UnavailableError("it needs the training data")
+        if _is_point(draws) or any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise UnavailableError("the fit has point estimates, which have seen every row")
+        if _abridged(self.model):
+            raise UnavailableError("it needs draws of all the latents, and those are too large")
+        rows = len(data) * max(1, self._width(data) / USUAL_WIDTH)
+        if count * rows > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
+            raise UnavailableError("there are too many rows or latents")
+        terms = log_likelihood(self.model, draws, data.on_cpu())
+        self._add("log_likelihood", self.model.observed or "rows", [ROW], terms, drawn=True)
+
+    def dataset(self, group: str) -> xr.Dataset:
+        """Variables are named first, so that in a clash it is the axis that yields."""
+        named = {self.names("variable", name): entry for name, entry in self.variables[group].items()}
+        variables, coords = {}, {}
+        for name, (axes, array) in named.items():
+            variables[name] = [self._axis(axis) for axis in axes], array
+            for axis, length in zip(axes, array.shape, strict=True):
+                first = 0 if axis in SAMPLES else 1
+                given = self.coords.get(axis, np.arange(first, first + length))
+                coords[self._axis(axis)] = given if isinstance(given, np.ndarray) else labels(given)
+        return xr.Dataset(variables, coords)
+
+    def _width(self, data: Dataset) -> int:
+        return data.batch(slice(0, 1))[self.model.observed].numel() if self.model.observed else 1
+
+    def _axis(self, axis: str) -> str:
+        if axis in SAMPLES:
+            return axis[1:-1]
+        return self.names("axis", axis) if axis != ROW else self.names("rows", "row")
+
+    def _add(self, group: str, name: str, axes: list[str], value: Tensor, *, drawn: bool) -> None:
+        array = value.numpy()
+        axes = [*axes, *(f"{name}_dim_{k}" for k in range(len(axes), array.ndim - drawn))]
+        if drawn:
+            axes = [*SAMPLES, *axes]
+            array = array.reshape(CHAINS, len(array) // CHAINS, *array.shape[1:])
+        self.names("variable", name)
+        self.variables[group][name] = axes, array

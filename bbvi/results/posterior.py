@@ -1,0 +1,141 @@
+"""What a fit returns."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bbvi.core.latent import Values
+from bbvi.core.model import Model
+from bbvi.core.summary import summarise
+from bbvi.data.dataset import Dataset
+from bbvi.data.usage import describe_rows
+from bbvi.errors import InputError
+from bbvi.inference import Result
+from bbvi.results.encoded import EncoderMethods
+from bbvi.torch_state import derived_seed, scope, seeded
+
+SHOWN_LINES = 12  # of the summary, in a repr
+
+
+class Posterior(EncoderMethods):
+    """Draws, summaries, predictions and the verdict on them."""
+
+    def __init__(self, model: Model, result: Result, data: Dataset | None = None) -> None:
+        self.model, self.approximation, self.data = model, result.approximation, data
+        self.elbo, self.elbo_se, self.log_evidence = result.elbo, result.elbo_se, result.log_evidence
+        self.khat, self.converged, self.reliable = result.khat, result.converged, result.reliable
+        self.advice, self.metrics = result.advice, result.metrics
+        self.history: dict[str, dict[int, float]] = {}  # each training curve, by step
+        self.reading: dict[str, Any] = {}  # the reading options that also hold for new rows
+        self.fitted_rows = data  # without those held out
+        self.folder: Path | None = None  # of a loaded run
+        self._calls = 0
+
+    def __repr__(self) -> str:
+        words = {True: "yes", False: "NO", None: "not judged"}
+        rows = "" if self.data is None else f" on {len(self.data):,} of {len(self.data.table):,} rows"
+        error = f" ± {self.elbo_se:,.2f}" if (self.elbo_se or 0) >= 0.005 else ""
+        lines = [
+            f"Posterior of {getattr(self.model, 'name', 'custom')}{rows}: ELBO {self.elbo:,.2f}{error}",
+            f"Converged: {words[self.converged]}. Reliable: {words[self.reliable]}.",
+            *self.advice,
+        ]
+        if len(table := self._summary):
+            shown = table[:SHOWN_LINES].set_index("parameter").rename_axis(None)
+            lines.append(shown.to_string(float_format="{:.4g}".format))
+        if len(table) > SHOWN_LINES:
+            lines.append(f"summary() has {len(table) - SHOWN_LINES:,} more.")
+        return "\n".join(lines)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """Which rows and columns were used, and what the model found. A loaded run has none."""
+        if self.data is None:
+            return []
+        with scope(self.model.dtype), seeded(0):
+            return [*describe_rows(self.data), *self.model.describe(self.approximation, self.data)]
+
+    def sample(self, n: int, seed: int | None = None) -> Values:
+        """``n`` draws of each latent in the data's units. Calls differ unless they share a seed."""
+        for name, value, least in (("n", n, 1), ("seed", 0 if seed is None else seed, 0)):
+            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        self._calls += 1
+        stream = derived_seed(self._calls) if seed is None else int(seed)
+        with scope(self.model.dtype):
+            draws = self.model.report(self.approximation.sample(int(n), stream))
+            return draws | {name: value.expand(int(n), *value.shape) for name, value in self._points.items()}
+
+    @cached_property
+    def mean(self) -> Values:
+        with scope(self.model.dtype):
+            return self.approximation.mean(self.model.report) | self._points
+
+    @property
+    def _points(self) -> Values:
+        """A model's own point estimates, which are the same in every draw."""
+        return getattr(self.model, "point_estimates", dict)()
+
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        return self.model.coords()
+
+    def summary(self) -> pd.DataFrame:
+        """``parameter, mean, sd, q05, q50, q95``: the content of ``summary.csv``."""
+        return self._summary.copy()
+
+    @cached_property
+    def _summary(self) -> pd.DataFrame:
+        with scope(self.model.dtype), seeded(0):
+            return summarise(*self.model.summarised(self.approximation), self.model.dims(), self.coords)
+
+    def to_arviz(self) -> Any:
+        """The content of ``posterior.nc``: an `InferenceData` under ArviZ 0.x, and else a `DataTree`."""
+        from bbvi.results.export import tree
+
+        return tree.for_arviz(tree.restored(self))
+
+    def predict(self, data: Any, **reading: Any) -> pd.DataFrame:
+        """A line for each row of ``data``, as in ``rows.csv``; empty where the row cannot be used."""
+        return pd.concat(self.row_frames(self.new_rows(data, **reading)), ignore_index=True)
+
+    def new_rows(self, data: Any, **reading: Any) -> Dataset:
+        """``data`` under the training rows' columns, scaling and levels."""
+        if isinstance(data, Mapping) and data and all(map(np.isscalar, data.values())):  # one row
+            data = {name: [value] for name, value in data.items()}
+        table = self.model.read(data, **{**self.reading, **reading})
+        rows = Dataset(self.model.select(table, training=False), self.model)
+        if not len(rows):
+            columns = rows.table.columns if len(table) else ()
+            gaps = [name for name in columns if rows.table.missing(name).any()]
+            raise InputError(
+                f"No row can be used: each one has a missing cell in {gaps[:10]}."
+                if gaps
+                else "There is no usable row to predict."
+            )
+        return rows
+
+    def row_frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
+        """``rows.csv`` in pieces: a line for each row of the table, empty where it could not be used."""
+        # A copy cannot go back to the training data for more draws, so it predicts as a loaded run does.
+        chunks = self.model.predict(copy.copy(self.approximation), data)
+        done = written = 0
+        while done < len(data):
+            with scope(self.model.dtype), seeded(done):
+                frame = pd.DataFrame(next(chunks))
+            frame.index = data.positions(slice(done, done + len(frame)))
+            done += len(frame)
+            end = frame.index[-1] + 1 if done < len(data) else len(data.table)
+            if whole := dict.fromkeys(frame.select_dtypes("integer"), "Int64"):
+                frame = frame.astype(whole)
+            frame = frame.reindex(np.arange(written, end))
+            written = end
+            yield pd.concat([pd.Series(frame.index + 1, frame.index, name="row"), frame], axis=1)

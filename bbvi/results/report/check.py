@@ -1,0 +1,84 @@
+"""The posterior predictive check, for any model whose distribution can be sampled."""
+
+from __future__ import annotations
+
+import copy
+
+import numpy as np
+import torch
+
+from bbvi.core.approximation import Approximation
+from bbvi.core.joint import Joint
+from bbvi.core.model import Model
+from bbvi.data.dataset import Dataset
+from bbvi.figures import Plot, predictive_check
+from bbvi.models.predictive import simulate
+
+COPIES = 60
+MOST_COLUMNS = 6
+FEWEST_ROWS, USUAL_ROWS = 8, 100
+USUAL_CELLS, MOST_CELLS = 2**14, 2**17
+ROW_WORK = 2**20
+MOST_COUPLED_ROWS = 100_000
+BLOCK_WORK = 2**22  # intermediate values at once, roughly
+
+
+def checks(model: Model, approximation: Approximation, data: Dataset, sample: Dataset) -> list[Plot]:
+    """Histograms of the observations beside copies simulated from the posterior.
+
+    Each copy draws new locals from their prior, which tests that prior too. Rows that depend on each other
+    are simulated all together, and keep their fitted locals.
+    """
+    if model.observed is None:
+        return []
+    draws = copy.copy(approximation).sample(COPIES, 0)
+    if (joint := _independent(model, sample)) is not None:
+        draws = {k: v for k, v in draws.items() if k in joint.sites and not joint.sites[k].local}
+        width = sample.batch(slice(0, 1))[model.observed].numel()
+        rows = _affordable_rows(width, sum(value[0].numel() for value in draws.values()))
+        batch = sample.batch(sample.random_rows(rows, 0))
+    elif len(data) <= MOST_COUPLED_ROWS:
+        batch = data.on_cpu().whole()
+    else:
+        return []
+    draws = {"<copy>": torch.arange(COPIES), **draws}  # counts the copies, should there be no global
+    elements = sum(value[0].numel() for value in draws.values())
+    block = max(1, BLOCK_WORK // (batch.size * elements + 16 * batch[model.observed].numel()))
+    copies = []
+    for start in range(0, COPIES, block):
+        found = simulate(model, {k: v[start : start + block] for k, v in draws.items()}, batch, start)
+        if "sample" not in found:
+            return []
+        copies.append(found["sample"])
+    observed, names = model.report_observed(batch[model.observed], batch)
+    simulated = model.report_observed(torch.cat(copies), batch)[0].reshape(COPIES, batch.size, -1)
+    cells = observed.reshape(batch.size, -1).double().numpy()
+    replicas = np.where(np.isnan(cells), np.nan, simulated.double().numpy())
+    if cells.shape[1] == 1 and not names:
+        levels = model.levels.get(model.observed, ())
+        return [predictive_check(model.observed, cells[:, 0], replicas[..., 0], levels)]
+    return _by_column(names or [f"{model.observed}[{j + 1}]" for j in range(cells.shape[1])], cells, replicas)
+
+
+def _affordable_rows(width: int, elements: int) -> int:
+    """A row of several cells may cost a pass over every latent element, as with a covariance matrix."""
+    usual = min(USUAL_CELLS // width, ROW_WORK // max(1, elements) if width > 1 else USUAL_CELLS)
+    return max(FEWEST_ROWS, min(USUAL_ROWS, MOST_CELLS // width), usual)
+
+
+def _by_column(names: list[str], cells: np.ndarray, replicas: np.ndarray) -> list[Plot]:
+    """Every column; or, of many, the sum over a row, which tests their dependence, and the most varied."""
+    columns = np.flatnonzero(np.isfinite(cells).any(0))
+    plots = []
+    if len(columns) > MOST_COLUMNS:
+        plots.append(predictive_check("sum of a row", np.nansum(cells, -1), np.nansum(replicas, -1)))
+        columns = np.sort(columns[np.nanstd(cells[:, columns], 0).argsort()[1 - MOST_COLUMNS :]])
+    return plots + [predictive_check(names[j], cells[:, j], replicas[..., j]) for j in columns]
+
+
+def _independent(model: Model, sample: Dataset) -> Joint | None:
+    try:
+        joint = Joint(model, sample)
+    except (RuntimeError, IndexError, ValueError):  # it needs all its rows
+        return None
+    return joint if joint.rows_independent else None

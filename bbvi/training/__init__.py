@@ -1,0 +1,1 @@
+"""The LightningModule, `fit`, and the folders, checkpoints and processes of runs."""

@@ -1,0 +1,73 @@
+"""A `Posterior` to and from a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from bbvi.amortized.encoded import Encoded
+from bbvi.conjugate.posterior import Factorised
+from bbvi.core.approximation import Approximation, Pool
+from bbvi.errors import InputError
+from bbvi.inference import Result
+from bbvi.results.posterior import Posterior
+from bbvi.torch_state import scope, seeded
+from bbvi.training import checkpoint
+from bbvi.training.own_copy import own_copy
+from bbvi.training.plain import plain
+from bbvi.training.recipe import rebuild_model, require_code
+
+APPROXIMATIONS: dict[str, type[Approximation]] = {each.kind: each for each in (Pool, Factorised, Encoded)}
+
+
+def describe_posterior(posterior: Posterior) -> dict[str, Any]:
+    figures = {field.name: getattr(posterior, field.name) for field in fields(Result)}
+    approximation = figures.pop("approximation")
+    return plain(
+        {
+            "figures": figures,
+            "kind": approximation.kind,
+            "approximation": approximation.snapshot(),
+            "learned": posterior.model.learned,
+            "weights": posterior.model.state_dict(),
+            "history": posterior.history,
+            "reading": posterior.reading,
+        }
+    )
+
+
+def load(run_dir: str | os.PathLike, *, model: Any = None, likelihood: Any = None, **code: Any) -> Posterior:
+    """The `Posterior` of a finished run, without its training data.
+
+    No code in the folder or named by it is run. Pass your own again: ``model``, ``likelihood``,
+    ``decoder`` or ``encoder``, as in the fit.
+    """
+    stored = checkpoint.read(run_dir)
+    if "posterior" not in stored:
+        raise InputError(f"The run in {run_dir} did not finish; continue it with resume={run_dir}")
+    code = {k: v for k, v in {"model": model, "likelihood": likelihood, **code}.items() if v is not None}
+    try:
+        posterior = _restore(stored, code)
+    except (KeyError, TypeError, RuntimeError) as error:
+        cause = "the code passed with it differs from the run's" if code else "it is damaged"
+        raise InputError(f"The checkpoint in {run_dir} does not load: {cause} ({error!r:.200}).") from error
+    posterior.folder = Path(run_dir).expanduser().absolute()
+    return posterior
+
+
+def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
+    recipe, saved = stored["model"], stored["posterior"]
+    if "encoder" in stored["settings"]["code"]:
+        require_code(["encoder"], code)
+        code = dict(code)
+        saved["approximation"]["encoder"] = code.pop("encoder")
+    model = own_copy(rebuild_model(recipe, code), recipe["observed"])
+    with scope(model.dtype), seeded(0):
+        model.adopt(saved["learned"])
+        model.load_state_dict(saved["weights"])
+        approximation = APPROXIMATIONS[saved["kind"]].restore(saved["approximation"], model)
+    posterior = Posterior(model, Result(approximation, **saved["figures"]))
+    posterior.history, posterior.reading = saved["history"], saved["reading"]
+    return posterior
