@@ -64,7 +64,7 @@ def _pilot(guide: Guide, data: Dataset, trace: Trace, seed: int) -> Values:
     guide.model.explicit_locals = False
     try:
         with distributed.among(1):
-            fit = BlackBox(guide.model, data, Settings(seed, family="structured"))
+            fit = BlackBox(guide.model, data, Settings(seed, family="structured"))  # type: ignore[arg-type]
             fit.begin()
             for index in range(PILOT_STEPS):
                 if not fit.finished:

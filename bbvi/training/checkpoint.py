@@ -6,7 +6,6 @@ import io
 import os
 import pickle
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,9 @@ import torch
 
 from bbvi.errors import InputError
 from bbvi.training.folder import CHECKPOINT, Folder
+from bbvi.training.migrations import MIGRATIONS, Checkpoint
 
-Checkpoint = dict[str, Any]
-
-FORMAT = 1
-MIGRATIONS: dict[int, Callable[[Checkpoint], Checkpoint]] = {}  # from each older format to the next
+FORMAT = 2
 SECTIONS = ("model", "settings", "source", "trainer", "training")
 
 
