@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import psutil
 import torch
 
+from bbvi import memory
 from bbvi.amortized.guide import Autoencoder, Guide
 from bbvi.amortized.ratios import RowTerms
 from bbvi.core.joint import Joint
@@ -107,12 +107,8 @@ def reduced_precision(settings: Settings, device: torch.device, reducible: bool)
 def refuse_if_too_large(joint: Joint, rows: int, draws: int) -> None:
     needed = 16 * rows * draws * joint.trace.watch.elements / joint.probe.size
     device = joint.data.device
-    memory = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    if needed > memory:
-        raise InputError(
-            f"A step of {rows:,} rows and {draws:,} draws needs about {needed / 1e9:,.0f} GB, and there is "
-            f"{memory / 1e9:,.0f} GB. Lower draws or batch_size."
-        )
+    free = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
+    memory.require(needed, f"A step of {rows:,} rows and {draws:,} draws", "Lower draws or batch_size.", free)
 
 
 def _reweighted(settings: Settings) -> bool:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import psutil
-
+from bbvi import memory
 from bbvi.core.target import Target
 from bbvi.errors import InputError
 from bbvi.estimators import Estimator
@@ -86,9 +85,5 @@ def _refuse_if_too_large(target: Target, shape: Structure, family: str) -> None:
             f"family={family} takes at most {most:,} dimensions; this model has {size:,}, and a dense "
             f"covariance would need about {240 * size**2 / 1e9:,.1f} GB. Use family=auto."
         )
-    if needed > (memory := psutil.virtual_memory().total):
-        remedy = "family=encoder" if target.layout.locals else "fewer latents"
-        raise InputError(
-            f"{size:,} latent dimensions need about {needed / 1e9:,.0f} GB, and this machine has "
-            f"{memory / 1e9:,.0f} GB. It would fit with {remedy}."
-        )
+    remedy = "family=encoder" if target.layout.locals else "fewer latents"
+    memory.require(needed, f"A q of {size:,} latent dimensions", f"It would fit with {remedy}.")

@@ -27,7 +27,8 @@ def read_object(source: Any, conventions: Conventions, rows_of: str | None = Non
     if hasattr(source, "to_frame"):  # a series
         source = source.to_frame("x" if source.name in (None, "") else source.name)
     if hasattr(source, "iloc"):
-        return _from_frame([(name, _to_arrow(series)) for name, series in source.items()], conventions)
+        table = _from_frame([(name, _to_arrow(series)) for name, series in source.items()], conventions)
+        return replace(table, index=source.index)
     if hasattr(source, "__arrow_c_stream__"):
         frame = pa.table(source)
         return _from_frame(list(zip(frame.column_names, frame.columns, strict=True)), conventions)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from bbvi import memory
 from bbvi.data.cells import Conventions
 from bbvi.data.delimited import TextFile, read_delimited
 from bbvi.data.dialect import DELIMITER_NAMES
@@ -163,14 +164,7 @@ def _load_numpy(path: Path) -> Any:
 
 def _refuse_if_too_large(path: Path) -> None:
     needed = MEMORY_PER_BYTE * path.stat().st_size
-    if needed > 2**28:
-        import psutil
-
-        if needed > (available := psutil.virtual_memory().available):
-            raise InputError(
-                f"it needs about {needed / 1e9:.1f} GB of memory and {available / 1e9:.1f} GB is free; "
-                "save it as Parquet or .npy, which are streamed."
-            )
+    memory.require(needed, "it", "Save it as Parquet or .npy, which are streamed.")
 
 
 def _words(given: Any) -> list[str]:

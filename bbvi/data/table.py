@@ -33,6 +33,7 @@ class Table:
     constants: dict[str, Any] = field(default_factory=dict)  # entries of a dict that have no rows
     faults: dict[str, str] = field(default_factory=dict)  # why a column is unusable, or was left out
     notes: tuple[str, ...] = ()  # what reading skipped or assumed, to be shown to the user
+    index: Any = None  # the pandas Index of the frame or series that the rows came from, if they did
 
     def __len__(self) -> int:
         return next((column.shape[0] for column in self.columns.values()), 0)
@@ -66,7 +67,8 @@ class Table:
         )
 
     def take(self, rows: slice | np.ndarray) -> Table:
-        return replace(self, columns={name: column[rows] for name, column in self.columns.items()})
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return replace(self, columns=columns, index=None if self.index is None else self.index[rows])
 
     def chunks(self) -> Iterator[Table]:
         """Consecutive runs of rows, each small enough to copy freely."""

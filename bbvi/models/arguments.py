@@ -7,8 +7,7 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
-import psutil
-
+from bbvi import memory
 from bbvi.errors import InputError
 
 BYTES_A_PARAMETER = 200  # an update holds about 25 float64 copies
@@ -36,9 +35,5 @@ def check_choice(name: str, value: Any, options: Collection[str]) -> str:
 
 def check_memory(parameters: int, remedy: str) -> None:
     """Refuse closed forms with so many global parameters that this machine could not hold their updates."""
-    needed, memory = BYTES_A_PARAMETER * parameters, psutil.virtual_memory().total
-    if needed > memory:
-        raise InputError(
-            f"This model has {parameters:,} parameters and needs about {needed / 1e9:,.0f} GB, but there are "
-            f"{memory / 1e9:,.0f} GB; {remedy}."
-        )
+    remedy = f"{remedy[0].upper()}{remedy[1:]}."
+    memory.require(BYTES_A_PARAMETER * parameters, f"A model of {parameters:,} parameters", remedy)

@@ -1,7 +1,9 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 
+from bbvi.data.read import read_table
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 
@@ -60,3 +62,10 @@ def test_flat_loses_neither_a_fault_nor_a_column():
         Table({"x": np.eye(2)}, faults={"x": "x holds inf"}).flat().find("x2")
     with pytest.raises(InputError, match="rename"):
         Table({"x": np.eye(2), "x1": np.ones(2)}).flat()
+
+
+def test_a_frame_s_index_follows_its_rows():
+    table = read_table(pd.DataFrame({"x": [1.0, 2.0, 3.0]}, index=["c", "a", "b"])).select(["x"])
+    assert table.take(np.array([2, 0])).index.tolist() == ["b", "c"]
+    assert table.take(slice(1, 3)).index.tolist() == ["a", "b"]
+    assert read_table({"x": [1.0]}).take(slice(0, 1)).index is None
