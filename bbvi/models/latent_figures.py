@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 
 from bbvi.core.approximation import Approximation
+from bbvi.core.presenter import Presenter
 from bbvi.core.summary import split_label, summarise
 from bbvi.figures import Figure, Mark, Plot, forest
-
-if TYPE_CHECKING:
-    from bbvi.core.model import Model
 
 MOST_FIGURES = 8
 MOST_ELEMENTS = 20_000
 BINS = 28
 
 
-def figures(model: Model, approximation: Approximation) -> list[Figure]:
+def figures(model: Presenter, approximation: Approximation) -> list[Figure]:
     """The density of each scalar latent, and the intervals of each larger one."""
     draws, weights = model.summarised(approximation)
     shown = [(name, value) for name, value in draws.items() if 0 < value[0].numel() <= MOST_ELEMENTS]
@@ -33,7 +29,12 @@ def figures(model: Model, approximation: Approximation) -> list[Figure]:
 
 
 def intervals(
-    model: Model, name: str, draws: torch.Tensor, weights: torch.Tensor, title: str = "", caption: str = ""
+    model: Presenter,
+    name: str,
+    draws: torch.Tensor,
+    weights: torch.Tensor,
+    title: str = "",
+    caption: str = "",
 ) -> Figure:
     dims = {"": model.dims()[name]} if name in model.dims() else {}
     table = summarise({"": draws}, weights, dims, model.coords())
