@@ -21,6 +21,12 @@ class Preprocessor:
     def read(self, source: Any, **options: Any) -> Table:
         return read_table(source, rows_of=self.observed, **options)
 
+    def prepare(self, table: Table) -> Table:
+        """Learn from the training table, and return the part of it that the model uses."""
+        units = {name: table.units.get(name, "") for name in table.columns if name not in table.levels}
+        self.adopt(self.learn(table) | {"column_units": units})
+        return self.select(table, training=True)
+
     def learn(self, table: Table) -> dict[str, Any]:
         """Check the training data, and return all that must be remembered of it."""
         raise NotImplementedError

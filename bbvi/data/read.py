@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from bbvi import memory
-from bbvi.data.cells import Conventions
-from bbvi.data.delimited import TextFile, read_delimited
-from bbvi.data.dialect import DELIMITER_NAMES
-from bbvi.data.objects import read_object
+from bbvi.data.readers.cells import Conventions
+from bbvi.data.readers.delimited import TextFile, read_delimited
+from bbvi.data.readers.dialect import DELIMITER_NAMES
+from bbvi.data.readers.objects import read_object
 from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 
@@ -122,11 +122,11 @@ def _read_file(path: Path, options: Options) -> Table:
                 shutil.copyfileobj(packed, copy)
             return _read_file(unpacked, options)
     if kind == "parquet":
-        from bbvi.data.parquet import read_parquet
+        from bbvi.data.readers.parquet import read_parquet
 
         return read_parquet(path, options.conventions)
     if kind == "excel":
-        from bbvi.data.excel import read_excel
+        from bbvi.data.readers.excel import read_excel
 
         return read_excel(path, options.sheet, options.header, options.conventions)
     return read_object(_load_numpy(path), options.conventions, options.rows_of)

@@ -25,7 +25,7 @@ class Table:
     """Columns with rows on their first axis, in memory or memory-mapped.
 
     A numeric column has any numeric dtype and any trailing shape, with NaN for a missing cell.
-    A text column holds integer codes into its sorted ``levels``, with -1 for a missing cell.
+    A text column holds integer codes into its ``levels``, with -1 for a missing cell.
     """
 
     columns: dict[str, Any]
@@ -33,6 +33,8 @@ class Table:
     constants: dict[str, Any] = field(default_factory=dict)  # entries of a dict that have no rows
     faults: dict[str, str] = field(default_factory=dict)  # why a column is unusable, or was left out
     notes: tuple[str, ...] = ()  # what reading skipped or assumed, to be shown to the user
+    units: dict[str, str] = field(default_factory=dict)  # of the numeric columns that came with one
+    ordered: frozenset[str] = frozenset()  # columns whose levels are in the user's order; others' are sorted
     index: Any = None  # the pandas Index of the frame or series that the rows came from, if they did
 
     def __len__(self) -> int:
@@ -63,6 +65,8 @@ class Table:
             self,
             columns={name: self.columns[column] for name, column in found.items()},
             levels={name: self.levels[column] for name, column in found.items() if column in self.levels},
+            units={name: self.units[column] for name, column in found.items() if column in self.units},
+            ordered=frozenset(name for name, column in found.items() if column in self.ordered),
             faults={},
         )
 

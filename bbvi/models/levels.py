@@ -22,8 +22,11 @@ def labels(table: Table, column: str, values: Iterable[Any]) -> list[str]:
     return [str(int(value)) if value % 1 == 0 else str(value) for value in values]
 
 
-def in_order(levels: Iterable[str]) -> list[str]:
-    """Numbers by size, then words alphabetically."""
+def in_order(levels: Iterable[str], table: Table | None = None, column: str = "") -> list[str]:
+    """Levels in the order that the user gave this column; or else numbers by size, then words by spelling."""
+    if table is not None and column in table.ordered:
+        present = set(levels)
+        return [level for level in table.levels[column] if level in present]
     return sorted(levels, key=lambda level: (isinstance(value_of(level), str), value_of(level), level))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from bbvi.data.table import Table
+from bbvi.data.table import CHUNK_CELLS, Table
 from bbvi.errors import InputError
 
 SAMPLE_ROWS = 2000
 LARGEST = 1e150  # its square is still finite
+ID_NAME = re.compile(r"(?i:(^|[\W_])id|^index|^level_0|^row[\W_]?(|id|no|nr|num|number|names?))$|[a-z]I[dD]$")
 
 
 def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[str] = ()) -> dict[str, Any]:
@@ -55,7 +57,7 @@ def numeric(table: Table, names: Sequence[str]) -> Table:
         ((name, column),) = table.columns.items()
         if isinstance(column, np.ndarray) and column.ndim == 2:
             return replace(table, columns={name: column})
-    return Table({name: flat.columns[_found(flat, name)] for name in names}, notes=table.notes)
+    return replace(flat.select(names), constants={})
 
 
 def matrix(table: Table, besides: Sequence[str] = ()) -> torch.Tensor:
@@ -95,10 +97,22 @@ def unfit(table: Table, name: str, strict: bool) -> str | None:
         return "text"
     if np.isnan(column[0]) and np.isnan(column).all():
         return "empty"
+    if strict or len(table.columns) == 1:
+        return None
     counts = len(column) > 20 and column[0] in (0, 1) and column[-1] - column[0] == len(column) - 1
-    if counts and not strict and len(table.columns) > 1 and (np.diff(column[:SAMPLE_ROWS]) == 1).all():
+    if is_identifier(table, name) or (counts and (np.diff(column[:SAMPLE_ROWS]) == 1).all()):
         return "a row number"
     return None
+
+
+def is_identifier(table: Table, name: str) -> bool:
+    """Whether a column is named like an ID or a row label, and holds distinct whole numbers."""
+    if name in table.levels or not ID_NAME.search(name.strip()):
+        return False
+    values = np.asarray(table.columns[name][:CHUNK_CELLS])
+    values = values[~np.isnan(values)]
+    labels = name.lower().startswith("row") and "name" in name.lower()  # these repeat in stacked tables
+    return bool((values % 1 == 0).all() and (labels or len(np.unique(values)) == len(values)))
 
 
 def _moments(table: Table, names: list[str]) -> tuple[int, torch.Tensor, torch.Tensor]:

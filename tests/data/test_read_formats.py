@@ -15,8 +15,8 @@ import torch
 import xlsxwriter
 from scipy import sparse
 
-from bbvi.data import parquet
 from bbvi.data.read import read_table
+from bbvi.data.readers import parquet
 from bbvi.errors import InputError
 
 FRAME = pd.DataFrame(

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bbvi.data import delimited
 from bbvi.data.read import read_table
+from bbvi.data.readers import delimited
 from bbvi.errors import InputError
 
 CLEAN = "site,mass,count\nÉvora,1234.5,3\nFaro,-0.25,\nÉvora,7,12\n"
@@ -201,7 +201,7 @@ def test_mistakes_deep_in_a_long_file_are_found(read):
 def test_a_file_larger_than_memory_is_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr("bbvi.data.read.MEMORY_PER_BYTE", 2**60)
     (tmp_path / "a.csv").write_text("a\n1\n")
-    with pytest.raises(InputError, match="save it as Parquet"):
+    with pytest.raises(InputError, match="Save it as Parquet"):
         read_table(tmp_path / "a.csv")
 
 

@@ -20,11 +20,11 @@ import pyarrow as pa
 import pyarrow.csv
 import webencodings
 
-from bbvi.data.cells import LONG_IDENTIFIER, MISSING, Conventions
-from bbvi.data.dialect import NO_DELIMITER, QuotingError, guess_delimiter, split_records
-from bbvi.data.grid import Grid, collect, to_table
-from bbvi.data.layout import SAMPLE_ROWS, Layout, Record, find_layout
-from bbvi.data.numerals import guess_decimal
+from bbvi.data.readers.cells import LONG_IDENTIFIER, MISSING, Conventions
+from bbvi.data.readers.dialect import NO_DELIMITER, QuotingError, guess_delimiter, split_records
+from bbvi.data.readers.grid import Grid, collect, to_table
+from bbvi.data.readers.layout import SAMPLE_ROWS, Layout, Record, find_layout
+from bbvi.data.readers.numerals import guess_decimal
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bbvi.data.numerals import OTHER_MARK, parse_numbers, strip_unit
+from bbvi.data.readers.numerals import OTHER_MARK, parse_numbers, strip_unit
 from bbvi.data.table import fold
 
 MISSING = frozenset(

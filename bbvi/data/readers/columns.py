@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bbvi.data.cells import NOT_A_NUMBER, Conventions, interpret, tidy
+from bbvi.data.readers.cells import NOT_A_NUMBER, Conventions, interpret, tidy
 from bbvi.data.table import CHUNK_CELLS, Table
 from bbvi.errors import InputError
 

@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from bbvi.data.layout import Record, looks_numeric
+from bbvi.data.readers.layout import Record, looks_numeric
 from bbvi.errors import InputError
 
 NO_DELIMITER = "\x1f"  # a file of one column

@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from bbvi.data.cells import Conventions
-from bbvi.data.columns import ArrowColumn, assemble, convert
+from bbvi.data.readers.cells import Conventions
+from bbvi.data.readers.columns import ArrowColumn, assemble, convert
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 

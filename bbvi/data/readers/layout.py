@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from bbvi.data.cells import MISSING_NUMBER
+from bbvi.data.readers.cells import MISSING_NUMBER
 from bbvi.errors import InputError
 
 SAMPLE_ROWS = 200

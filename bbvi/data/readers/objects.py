@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bbvi.data.cells import Conventions
-from bbvi.data.columns import ArrowColumn, Column, assemble, checked, convert
-from bbvi.data.grid import is_row_labels
+from bbvi.data.readers.cells import Conventions
+from bbvi.data.readers.columns import ArrowColumn, Column, assemble, checked, convert
+from bbvi.data.readers.grid import is_row_labels
 from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 import python_calamine as calamine
 
-from bbvi.data.cells import Conventions
-from bbvi.data.grid import collect, to_table
-from bbvi.data.layout import SAMPLE_ROWS, Record, find_layout
-from bbvi.data.numerals import guess_decimal
+from bbvi.data.readers.cells import Conventions
+from bbvi.data.readers.grid import collect, to_table
+from bbvi.data.readers.layout import SAMPLE_ROWS, Record, find_layout
+from bbvi.data.readers.numerals import guess_decimal
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 

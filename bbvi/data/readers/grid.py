@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bbvi.data.cells import Conventions
-from bbvi.data.columns import ArrowColumn, Column, assemble, convert
-from bbvi.data.layout import Layout, Record
+from bbvi.data.readers.cells import Conventions
+from bbvi.data.readers.columns import ArrowColumn, Column, assemble, convert
+from bbvi.data.readers.layout import Layout, Record
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 
