@@ -17,7 +17,7 @@ from bbvi.errors import InputError
 from bbvi.models.arguments import check_count
 from bbvi.models.vae import VAE, results
 from bbvi.networks.products import quick_products
-from bbvi.torch_state import derived_seed, scope
+from bbvi.torch_state import scope
 
 MOST_DRAWS, MOST_GENERATED = 100_000, 2**31
 ENCODED_ROWS = 1024
@@ -29,7 +29,7 @@ class EncoderMethods:
     model: Model
     approximation: Approximation
     new_rows: Callable[..., Dataset]
-    _calls: int
+    _stream: Callable[[int | None], int]
 
     def encode(self, data: Any, **reading: Any) -> Values:
         """Each row's mean of each local. A categorical local has its probabilities on a last axis."""
@@ -59,10 +59,8 @@ class EncoderMethods:
     def generate(self, n: int, seed: int | None = None, *, mean: bool = False) -> Tensor:
         """``n`` new rows, or with ``mean`` their means. Calls differ unless they share a seed."""
         model, count = self._autoencoder("generate"), check_count("n", n, MOST_GENERATED)
-        self._calls += 1
-        stream = derived_seed(self._calls) if seed is None else seed
         with scope(model.dtype):
-            rows = results.generated(model, self._encoded("generate"), count, stream, mean)
+            rows = results.generated(model, self._encoded("generate"), count, self._stream(seed), mean)
         return rows.unflatten(1, model.learned["shape"])
 
     def _cells(self, verb: str, of: Callable[[VAE, Inferred], Tensor], data: Any, reading: Any) -> Tensor:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -16,10 +18,13 @@ from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.summary import summarise
 from bbvi.data.dataset import Dataset
+from bbvi.data.fingerprint import fingerprint
 from bbvi.data.usage import describe_rows
 from bbvi.errors import InputError
 from bbvi.inference import Result
 from bbvi.results.encoded import EncoderMethods
+from bbvi.results.export.names import index_columns
+from bbvi.settings import is_open
 from bbvi.torch_state import derived_seed, scope, seeded
 
 SHOWN_LINES = 12  # of the summary, in a repr
@@ -28,7 +33,7 @@ SHOWN_LINES = 12  # of the summary, in a repr
 class Posterior(EncoderMethods):
     """Draws, summaries, predictions and the verdict on them."""
 
-    def __init__(self, model: Model, result: Result, data: Dataset | None = None) -> None:
+    def __init__(self, model: Model, result: Result, data: Dataset | None = None, seed: int = 0) -> None:
         self.model, self.approximation, self.data = model, result.approximation, data
         self.elbo, self.elbo_se, self.log_evidence = result.elbo, result.elbo_se, result.log_evidence
         self.khat, self.converged, self.reliable = result.khat, result.converged, result.reliable
@@ -37,7 +42,8 @@ class Posterior(EncoderMethods):
         self.reading: dict[str, Any] = {}  # the reading options that also hold for new rows
         self.fitted_rows = data  # without those held out
         self.folder: Path | None = None  # of a loaded run
-        self._calls = 0
+        self.store_data: bool | None = None  # as given to the fit
+        self._seed, self._calls = seed, 0
 
     def __repr__(self) -> str:
         words = {True: "yes", False: "NO", None: "not judged"}
@@ -65,14 +71,28 @@ class Posterior(EncoderMethods):
 
     def sample(self, n: int, seed: int | None = None) -> Values:
         """``n`` draws of each latent in the data's units. Calls differ unless they share a seed."""
-        for name, value, least in (("n", n, 1), ("seed", 0 if seed is None else seed, 0)):
-            if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-                raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-        self._calls += 1
-        stream = derived_seed(self._calls) if seed is None else int(seed)
+        n = _whole("n", n, least=1)
         with scope(self.model.dtype):
-            draws = self.model.report(self.approximation.sample(int(n), stream))
-            return draws | {name: value.expand(int(n), *value.shape) for name, value in self._points.items()}
+            draws = self.model.report(self.approximation.sample(n, self._stream(seed)))
+            return draws | {name: value.expand(n, *value.shape) for name, value in self._points.items()}
+
+    @cached_property
+    def identity(self) -> int:
+        """A hash of the fit's seed, data and result. Every random stream starts from it, so that the draws
+        of two fits are independent, and those of the same fit, run again or loaded, are the same."""
+        rows = "" if self.data is None else fingerprint(next(self.data.table.chunks()))
+        digest = hashlib.sha256(repr((self._seed, float(self.elbo), rows)).encode())
+        with scope(self.model.dtype):
+            for value in self.approximation.sample(1, 0).values():
+                digest.update(value.double().numpy().tobytes())
+        return int.from_bytes(digest.digest()[:8], "big")
+
+    def _stream(self, seed: int | None) -> int:
+        """The seed of one call. It is taken inside `scope`, whose lock keeps threads' calls apart."""
+        if seed is not None:
+            return derived_seed(self.identity, 0, _whole("seed", seed, least=0))
+        self._calls += 1
+        return derived_seed(self.identity, self._calls)
 
     @cached_property
     def mean(self) -> Values:
@@ -97,22 +117,29 @@ class Posterior(EncoderMethods):
         with scope(self.model.dtype), seeded(0):
             return summarise(*self.model.summarised(self.approximation), self.model.dims(), self.coords)
 
-    def to_arviz(self) -> Any:
-        """The content of ``posterior.nc``: an `InferenceData` under ArviZ 0.x, and else a `DataTree`."""
+    def to_arviz(self, store_data: bool | None = None) -> Any:
+        """The content of ``posterior.nc``: an `InferenceData` under ArviZ 0.x, and else a `DataTree`.
+
+        Args:
+            store_data: whether it holds the observed values. The default is the fit's, and that keeps only
+                a single observed column.
+        """
         from bbvi.results.export import tree
 
-        return tree.for_arviz(tree.restored(self))
+        return tree.for_arviz(tree.restored(self, check_store_data(store_data)))
 
     def predict(self, data: Any, **reading: Any) -> pd.DataFrame:
-        """A line for each row of ``data``, as in ``rows.csv``; empty where the row cannot be used."""
-        return pd.concat(self.row_frames(self.new_rows(data, **reading)), ignore_index=True)
+        """A line for each row of ``data``, under its index; empty where the row cannot be used."""
+        rows = self.new_rows(data, **reading)
+        frame = pd.concat(self._frames(rows), ignore_index=True)
+        return frame if rows.table.index is None else frame.set_axis(rows.table.index)
 
     def new_rows(self, data: Any, **reading: Any) -> Dataset:
         """``data`` under the training rows' columns, scaling and levels."""
         if isinstance(data, Mapping) and data and all(map(np.isscalar, data.values())):  # one row
             data = {name: [value] for name, value in data.items()}
         table = self.model.read(data, **{**self.reading, **reading})
-        rows = Dataset(self.model.select(table, training=False), self.model)
+        rows = Dataset(replace(self.model.select(table, training=False), index=table.index), self.model)
         if not len(rows):
             columns = rows.table.columns if len(table) else ()
             gaps = [name for name in columns if rows.table.missing(name).any()]
@@ -124,7 +151,17 @@ class Posterior(EncoderMethods):
         return rows
 
     def row_frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
-        """``rows.csv`` in pieces: a line for each row of the table, empty where it could not be used."""
+        """``rows.csv`` in pieces. A frame's own index is in the last columns."""
+        labels = index_columns(data.table.index)
+        for frame in self._frames(data):
+            own = {
+                f"index_{name}" if name in frame else name: values[frame.index]
+                for name, values in labels.items()
+            }
+            yield pd.concat([frame, pd.DataFrame(own, frame.index)], axis=1) if own else frame
+
+    def _frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
+        """A line for each row of the table, empty where it could not be used, in consecutive pieces."""
         # A copy cannot go back to the training data for more draws, so it predicts as a loaded run does.
         chunks = self.model.predict(copy.copy(self.approximation), data)
         done = written = 0
@@ -139,3 +176,15 @@ class Posterior(EncoderMethods):
             frame = frame.reindex(np.arange(written, end))
             written = end
             yield pd.concat([pd.Series(frame.index + 1, frame.index, name="row"), frame], axis=1)
+
+
+def check_store_data(value: Any) -> bool | None:
+    if not (is_open(value) or isinstance(value, bool)):
+        raise InputError(f"store_data must be true or false, not {value!r}.")
+    return None if is_open(value) else value
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bbvi.errors import InputError
 from bbvi.models.custom.density import Density
-from bbvi.results.posterior import Posterior
+from bbvi.results.posterior import Posterior, check_store_data
 from bbvi.settings import READING, Settings, is_open
 from bbvi.training import checkpoint, processes, recipe, results
 from bbvi.training.callbacks import Checkpoints, Progress
@@ -40,6 +40,7 @@ def fit(
     resume: str | os.PathLike | None = None,
     checkpoint_every_steps: int | None = None,
     report: bool = True,
+    store_data: bool | None = None,
     verbose: bool = False,
     trainer: dict[str, Any] | None = None,
     **settings: Any,
@@ -54,6 +55,7 @@ def fit(
         resume: the folder of a run to continue, with its own settings; only the caps may change.
         checkpoint_every_steps: by default a checkpoint is written about every ten seconds.
         report: whether the folder gets ``report.html``.
+        store_data: whether ``posterior.nc`` holds the observed values; by default, only a single column's.
         verbose: show a progress bar and a closing summary.
         trainer: arguments of Lightning's Trainer, such as ``devices`` and ``accelerator``.
         settings: those of `bbvi.settings.Settings` (``seed``, ``family``, ``batch_size``, ...) and the
@@ -74,7 +76,9 @@ def fit(
             settings[cap] = min(limit, settings[cap]) if not is_open(settings.get(cap)) else limit
     reading = {k: v for k in (*READING, *MODEL_KEYWORDS) if (v := settings.pop(k, None)) is not None}
     stored = None if resume is None else checkpoint.read(resume)
+    store_data = check_store_data(store_data)
     if stored:
+        store_data = stored["source"].get("store_data") if store_data is None else store_data
         observed = observed or stored["model"]["observed"]
         family = "encoder" if "encoder" in settings else getattr(model, "family", "auto")
         settings = recipe.resumed_settings(stored["settings"], settings, family)
@@ -82,7 +86,7 @@ def fit(
         options = {**{k: v for k, v in stored["trainer"].items() if k in HARDWARE}, **options}
     Settings.of(**settings)
     folder = None if output_dir is None else Folder(output_dir)
-    job = Job(model, data, observed, {**settings, **reading}, stored, folder, every, report, verbose)
+    job = Job(model, data, observed, settings | reading, stored, folder, every, report, store_data, verbose)
     with contained():
         return processes.run(job, options)
 
@@ -106,6 +110,7 @@ class Job:
     folder: Folder | None
     checkpoint_every_steps: int | None
     report: bool
+    store_data: bool | None
     verbose: bool
 
     def __call__(self, options: dict[str, Any], cluster: ClusterEnvironment | None) -> Posterior:
@@ -131,6 +136,7 @@ class Job:
                 callbacks.append(Progress(module))
             trainer.fit(module, self._bursts(options, trainer.world_size))
             posterior = module.posterior()
+            posterior.store_data = self.store_data
             if folder and leads:
                 checkpoint.save(folder, {**saver.last, "posterior": describe_posterior(posterior)})
                 results.write(posterior, folder, saver.header, report=self.report)
@@ -158,7 +164,7 @@ class Job:
         return {
             "model": recipe.describe_model(module.model),
             "settings": recipe.describe_settings(module.settings),
-            "source": plain({"path": path, "reading": module.reading}),
+            "source": plain({"path": path, "reading": module.reading, "store_data": self.store_data}),
             "trainer": {
                 k: v for k, v in options.items() if k in HARDWARE and isinstance(v, str | int | list)
             },

@@ -11,10 +11,11 @@ from bbvi.amortized.encoded import Encoded
 from bbvi.conjugate.posterior import Factorised
 from bbvi.core.approximation import Approximation, Pool
 from bbvi.errors import InputError
+from bbvi.families.encoder import Encoder
 from bbvi.inference import Result
 from bbvi.results.posterior import Posterior
 from bbvi.torch_state import scope, seeded
-from bbvi.training import checkpoint
+from bbvi.training import checkpoint, probes
 from bbvi.training.own_copy import own_copy
 from bbvi.training.plain import plain
 from bbvi.training.recipe import rebuild_model, require_code
@@ -25,6 +26,9 @@ APPROXIMATIONS: dict[str, type[Approximation]] = {each.kind: each for each in (P
 def describe_posterior(posterior: Posterior) -> dict[str, Any]:
     figures = {field.name: getattr(posterior, field.name) for field in fields(Result)}
     approximation = figures.pop("approximation")
+    assert posterior.data is not None
+    with scope(posterior.model.dtype):
+        probed = probes.record(posterior.model, posterior.data.table, _encoder(approximation))
     return plain(
         {
             "figures": figures,
@@ -32,6 +36,8 @@ def describe_posterior(posterior: Posterior) -> dict[str, Any]:
             "approximation": approximation.snapshot(),
             "learned": posterior.model.learned,
             "weights": posterior.model.state_dict(),
+            "probes": probed,
+            "identity": posterior.identity,
             "history": posterior.history,
             "reading": posterior.reading,
         }
@@ -42,7 +48,7 @@ def load(run_dir: str | os.PathLike, *, model: Any = None, likelihood: Any = Non
     """The `Posterior` of a finished run, without its training data.
 
     No code in the folder or named by it is run. Pass your own again: ``model``, ``likelihood``,
-    ``decoder`` or ``encoder``, as in the fit.
+    ``decoder`` or ``encoder``, as in the fit. Code that has been edited since is refused.
     """
     stored = checkpoint.read(run_dir)
     if "posterior" not in stored:
@@ -66,8 +72,14 @@ def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
     model = own_copy(rebuild_model(recipe, code), recipe["observed"])
     with scope(model.dtype), seeded(0):
         model.adopt(saved["learned"])
-        model.load_state_dict(saved["weights"])
         approximation = APPROXIMATIONS[saved["kind"]].restore(saved["approximation"], model)
+        probes.restore_weights(model, saved["weights"], saved["probes"])
+        probes.check_encoder(_encoder(approximation), saved["probes"])
     posterior = Posterior(model, Result(approximation, **saved["figures"]))
     posterior.history, posterior.reading = saved["history"], saved["reading"]
+    posterior.identity = saved["identity"]
     return posterior
+
+
+def _encoder(approximation: Approximation) -> Encoder | None:
+    return approximation.guide.encoder if isinstance(approximation, Encoded) else None

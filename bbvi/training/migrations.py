@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,20 @@ Checkpoint = dict[str, Any]
 
 
 def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
+    _without_probes(checkpoint)
     return checkpoint
+
+
+def _without_probes(checkpoint: Checkpoint) -> None:
+    """Its code cannot be checked. A hash of its data and figures sets its draws apart from other runs'."""
+    training = checkpoint.get("training", {})
+    training["probes"] = None
+    if saved := checkpoint.get("posterior"):
+        described = training.get("data"), checkpoint.get("settings"), saved.get("figures")
+        saved |= {
+            "probes": None,
+            "identity": int(hashlib.sha256(repr(described).encode()).hexdigest(), 16) >> 192,
+        }
 
 
 MIGRATIONS: dict[int, Callable[[Checkpoint], Checkpoint]] = {1: from_format_1}

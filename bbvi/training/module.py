@@ -26,7 +26,7 @@ from bbvi.models.glm.columns import listed
 from bbvi.results.posterior import Posterior
 from bbvi.settings import READING, Settings
 from bbvi.torch_state import reseed, scope, seeded
-from bbvi.training import loaders
+from bbvi.training import loaders, probes
 from bbvi.training.curves import History
 from bbvi.training.own_copy import MODEL_KEYWORDS, own_copy
 from bbvi.training.plain import plain
@@ -97,6 +97,8 @@ class ELBOModule(pl.LightningModule):
         """All that the next step depends on. With several processes, each one must call it."""
         with self._maths():
             state = {"weights": self.model.state_dict(), "inference": self.inference.snapshot()}
+            assert self.table is not None
+            state["probes"] = probes.record(self.model, self.table, self._encoder)
         return plain({**state, "steps": self.steps, "history": self.history.curves, "data": self.fingerprint})
 
     def restore(self, snapshot: dict[str, Any]) -> None:
@@ -136,8 +138,9 @@ class ELBOModule(pl.LightningModule):
             if self._restored is None:
                 self.inference.begin()
             else:
-                self.model.load_state_dict(self._restored["weights"])
+                probes.restore_weights(self.model, self._restored["weights"], self._restored.get("probes"))
                 self.inference.restore(move_data_to_device(self._restored["inference"], self.device))
+                probes.check_encoder(self._encoder, self._restored.get("probes"))
         self._restored = None
 
     def train_dataloader(self) -> range:
@@ -193,8 +196,7 @@ class ELBOModule(pl.LightningModule):
             table = table.select([table.find(name) for name in (*listed(self.model.observed), *columns)])
         self.started = time.perf_counter()
         with self._maths():
-            self.model.adopt(self.model.learn(table))
-            self.table = self.model.select(table, training=True)
+            self.table = replace(self.model.prepare(table), index=table.index)
 
     def _agree_with_first_process(self) -> None:
         strategy = self.trainer.strategy
@@ -218,6 +220,10 @@ class ELBOModule(pl.LightningModule):
         if epochs > 0 and not (self._cap or settings.max_epochs) and "max_epochs" in inference.accepts:
             return choose(self.model, self.data, replace(settings, max_epochs=epochs))
         return inference
+
+    @property
+    def _encoder(self) -> Any:
+        return getattr(getattr(self.inference, "guide", None), "encoder", None)
 
     @property
     def _capped(self) -> bool:
@@ -256,7 +262,7 @@ class ELBOModule(pl.LightningModule):
             "processes": self._processes,
             "fit_seconds": time.perf_counter() - self.started,
         }
-        posterior = Posterior(self.model, result, self.data.on_cpu())
+        posterior = Posterior(self.model, result, self.data.on_cpu(), self.settings.seed)
         posterior.fitted_rows = self.inference.data.on_cpu()
         posterior.history = plain(self.history.curves)
         posterior.history.setdefault("elbo", {})[self.steps] = result.elbo

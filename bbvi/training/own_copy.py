@@ -8,19 +8,28 @@ from typing import Any
 from bbvi.core.model import Model
 from bbvi.errors import InputError
 from bbvi.models.custom.model import Custom
+from bbvi.training.reach import Reached
 
 MODEL_KEYWORDS = ("likelihood", "columns", "text")  # a model's, which `fit` takes as the command line does
 
 
 def own_copy(model: Any, observed: str | None, **keywords: Any) -> Model:
-    """A fit learns scaling and levels, so it takes a copy. The user's own networks are trained in place."""
+    """A fit learns scaling and levels, so it takes a copy. The user's own weights are trained in place."""
+    copied = _copy(model, observed, keywords)
+    reached = Reached(code for code in copied.arguments.values() if callable(code))
+    if list(reached.parameters()):
+        copied.reached = reached.to(copied.dtype)
+    return copied
+
+
+def _copy(model: Any, observed: str | None, keywords: dict[str, Any]) -> Model:
     if isinstance(model, type):
         raise InputError(f"The model must be an instance, not a class: write {model.__name__}(...).")
     if not callable(model):
         raise InputError(f"The model must be a callable (latent, batch) -> Distribution, not {model!r:.80}.")
     if not isinstance(model, Model):
-        for name in keywords:
-            raise InputError(f"{name} does not apply to a model of your own.")
+        if keywords:
+            raise InputError(f"{next(iter(keywords))} does not apply to a model of your own.")
         return Custom(model, observed)
     if observed is not None and model.arguments.get("target", "") is None:
         keywords["target"] = observed

@@ -35,6 +35,12 @@ def describe_model(model: Model) -> dict[str, Any]:
     }
 
 
+def own_code(model: Model) -> list[str]:
+    """The keywords through which the user's own code is part of the model."""
+    description = describe_model(model)
+    return description["code"] if description["built_in"] else ["model"]
+
+
 def with_stored_columns(recipe: dict[str, Any], code: dict[str, Any]) -> dict[str, Any]:
     """The code passed again, its likelihood reading the columns that it read in the run."""
     columns, likelihood = recipe.get("likelihood_columns"), code.get("likelihood")
@@ -47,7 +53,7 @@ def rebuild_model(recipe: dict[str, Any], code: dict[str, Any]) -> Any:
     """The model as the user gave it to `fit`, from the stored arguments and the ``code`` passed again."""
     needed = recipe["code"] if recipe["built_in"] else ["model"]
     require_code(needed, code)
-    for name in code.keys() - set(needed):
+    if name := min(code.keys() - set(needed), default=None):
         raise InputError(f"This run has no custom {name}, so leave {name}= ({_key(name)}) out.")
     if recipe["name"] == Density.name:
         return Density(code["model"], **recipe["arguments"])
@@ -59,7 +65,7 @@ def rebuild_model(recipe: dict[str, Any], code: dict[str, Any]) -> Any:
 
 
 def require_code(needed: list[str], given: dict[str, Any]) -> None:
-    for name in set(needed) - given.keys():
+    if name := min(set(needed) - given.keys(), default=None):
         raise InputError(
             f"This run used a custom {name}, and code is never loaded from a run's folder. "
             f"Pass it again: {name}= in Python, {_key(name)}=file.py:name on the command line."

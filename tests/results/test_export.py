@@ -142,7 +142,7 @@ def test_several_continuous_locals_stay_at_their_draws():
 def test_an_autoencoder_without_globals_gives_its_first_rows_codes():
     bits = np.random.default_rng(0).integers(2, size=(40, 6)).astype(float)
     bits[0, 0] = np.nan
-    data = bbvi.fit(VAE(2), bits, max_steps=2, validation=0).to_arviz()
+    data = bbvi.fit(VAE(2), bits, max_steps=2, validation=0).to_arviz(store_data=True)
     assert len(az.summary(data)) == 2 * tree.CODED_ROWS
     np.testing.assert_array_equal(data.observed_data["x"], bits)
     assert "point estimates" in data.posterior.attrs["no_log_likelihood"]

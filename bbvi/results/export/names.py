@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 LONGEST = 60  # characters; netCDF allows 256 bytes
 
@@ -37,3 +38,16 @@ def labels(values: Sequence[Any]) -> np.ndarray:
     if all(isinstance(value, int | np.integer) for value in values):
         return np.array(values, np.int64)
     return np.array([text(value) for value in values], object)
+
+
+def index_columns(index: pd.Index | None) -> dict[str, Any]:
+    """The levels of a frame's index, by name. One that only counts the rows has none."""
+    if index is None or (index.name is None and index.equals(pd.RangeIndex(len(index)))):
+        return {}
+    unnamed = ["index"] if index.nlevels == 1 else [f"index_{k + 1}" for k in range(index.nlevels)]
+    names = [
+        default if name is None else str(name) for name, default in zip(index.names, unnamed, strict=True)
+    ]
+    levels = (index.get_level_values(k) for k in range(index.nlevels))
+    arrays = ((level if level.dtype.kind in "iuf" else level.astype(str)).array for level in levels)
+    return dict(zip(names, arrays, strict=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -20,15 +21,16 @@ from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.summary import split_label
 from bbvi.data.dataset import Dataset
+from bbvi.errors import InputError
 from bbvi.inference import FIGURES
-from bbvi.results.export.names import Names, labels, text
+from bbvi.results.export.names import Names, index_columns, labels, text
 from bbvi.results.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood
 from bbvi.torch_state import scope, seeded
 
 if TYPE_CHECKING:
     from bbvi.results.posterior import Posterior
 
-FILE = "posterior.nc"
+FILE, OBSERVED = "posterior.nc", "observed_data"
 CHAINS = 4  # ArviZ expects several; these are one set of shuffled draws, cut in four
 FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
 POSTERIOR_CELLS = 2**22
@@ -40,18 +42,19 @@ ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls 
 SAMPLES = ("<chain>", "<draw>")
 
 
-def build(posterior: Posterior) -> xr.DataTree:
-    """The same posterior always gives the same draws."""
+def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
+    """The same posterior always gives the same draws, which are independent of any other's."""
+    store_data = posterior.store_data if store_data is None else store_data
     model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
-    with scope(model.dtype), seeded(0), torch.no_grad():
+    with scope(model.dtype), seeded(posterior.identity), torch.no_grad():
         source = Pool(*(model.summarised(fitted) if _abridged(model) else fitted.weighted()))
-        draws = source.sample(_draw_count(source, len(data) if data else 0), 0)
+        draws = source.sample(_draw_count(source, len(data) if data else 0), posterior.identity)
         groups = _Groups(model, data)
         groups.add_draws(groups.gathered(draws) if _abridged(model) else model.report(draws))
         if data is not None:
             if not draws and isinstance(fitted, Encoded):
                 groups.add_codes(fitted, data)
-            groups.add_observations(data)
+            groups.add_observations(data, store_data)
         try:
             groups.add_log_likelihood(draws, data)
         except UnavailableError as reason:
@@ -69,17 +72,23 @@ def as_bytes(tree: xr.DataTree) -> bytes:
     return buffer.getvalue()
 
 
-def restored(posterior: Posterior) -> xr.DataTree:
+def restored(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
     """A loaded run's own file, which has the groups that need the data; or else `build`."""
+    if (tree := _stored(posterior)) is None:
+        tree = build(posterior, store_data)
+    if store_data is False:
+        return tree.drop_nodes(OBSERVED, errors="ignore")
+    if store_data and posterior.data is None and OBSERVED not in tree:
+        raise InputError("This run did not store its observed values; fit it with store_data=true.")
+    return tree
+
+
+def _stored(posterior: Posterior) -> xr.DataTree | None:
     if posterior.folder and (path := posterior.folder / FILE).is_file():
-        try:
-            with xr.open_datatree(path, engine="h5netcdf") as file:
-                stored = file.load()
-            if stored["posterior"].attrs["elbo"] == posterior.elbo:
-                return stored
-        except (OSError, KeyError, ValueError):  # the checkpoint has all but those groups
-            pass
-    return build(posterior)
+        with suppress(OSError, KeyError, ValueError), xr.open_datatree(path, engine="h5netcdf") as file:
+            if file["posterior"].attrs["elbo"] == posterior.elbo:
+                return file.load()
+    return None
 
 
 def for_arviz(tree: xr.DataTree) -> Any:
@@ -121,7 +130,8 @@ class _Groups:
         self.dims, self.coords = dict(model.dims()), dict(model.coords())
         self.variables: dict[str, dict[str, tuple[list[str], np.ndarray]]] = defaultdict(dict, posterior={})
         self.notes: dict[str, str] = {}
-        if data is not None and len(data) <= OBSERVED_CELLS:
+        self.index: dict[str, Any] = {}  # the frame's, which is as private as its cells
+        if data is not None:
             self.coords[ROW] = data.positions(slice(0, len(data))) + 1
 
     def gathered(self, draws: Values) -> Values:
@@ -159,17 +169,24 @@ class _Groups:
         for name, value in encoded.local_draws(rows, rows.whole(), {}, USUAL_DRAWS).items():
             self._add("posterior", name, ["first_rows"], value, drawn=True)
 
-    def add_observations(self, data: Dataset) -> None:
-        model, name = self.model, self.model.observed
-        if name is None or len(data) * self._width(data) > OBSERVED_CELLS:
+    def add_observations(self, data: Dataset, asked: bool | None) -> None:
+        """Unless ``asked``, only a single column's: more could be the user's whole table."""
+        model, name, width = self.model, self.model.observed, self._width(data)
+        if name is None or asked is False:
             return
-        parts = [model.report_observed(b[name], b) for b in data.on_cpu().chunks(CHUNK_ROWS, sharded=False)]
+        if not asked and (width > 1 or len(data) > OBSERVED_CELLS):
+            self.notes["no_observed_data"] = "Left out by default; store_data=true keeps it."
+            return
+        self.index = {
+            k: v[data.positions(slice(0, len(data)))] for k, v in index_columns(data.table.index).items()
+        }
+        parts = [model.report_observed(b[name], b) for b in data.chunks(CHUNK_ROWS, sharded=False)]
         values, columns = torch.cat([part for part, _ in parts]), parts[0][1]
         axes = [ROW]
         if columns:
             axes.append("column" if self.coords.get("column", columns) == columns else f"{name}_column")
             self.coords[axes[1]] = columns
-        self._add("observed_data", name, axes, values, drawn=False)
+        self._add(OBSERVED, name, axes, values, drawn=False)
 
     def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
         count = min((len(value) for value in draws.values()), default=0)
@@ -182,19 +199,22 @@ class _Groups:
         rows = len(data) * max(1, self._width(data) / USUAL_WIDTH)
         if count * rows > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
             raise UnavailableError("there are too many rows or latents")
-        terms = log_likelihood(self.model, draws, data.on_cpu())
+        terms = log_likelihood(self.model, draws, data)
         self._add("log_likelihood", self.model.observed or "rows", [ROW], terms, drawn=True)
 
     def dataset(self, group: str) -> xr.Dataset:
         """Variables are named first, so that in a clash it is the axis that yields."""
         named = {self.names("variable", name): entry for name, entry in self.variables[group].items()}
-        variables, coords = {}, {}
+        variables: dict[str, Any] = {}
+        coords: dict[str, Any] = {}
         for name, (axes, array) in named.items():
             variables[name] = [self._axis(axis) for axis in axes], array
             for axis, length in zip(axes, array.shape, strict=True):
                 first = 0 if axis in SAMPLES else 1
                 given = self.coords.get(axis, np.arange(first, first + length))
                 coords[self._axis(axis)] = given if isinstance(given, np.ndarray) else labels(given)
+        if group == OBSERVED:
+            coords |= {self.names("index", k): (self._axis(ROW), labels(v)) for k, v in self.index.items()}
         return xr.Dataset(variables, coords)
 
     def _width(self, data: Dataset) -> int:

@@ -38,7 +38,7 @@ def checks(model: Model, approximation: Approximation, data: Dataset, sample: Da
         rows = _affordable_rows(width, sum(value[0].numel() for value in draws.values()))
         batch = sample.batch(sample.random_rows(rows, 0))
     elif len(data) <= MOST_COUPLED_ROWS:
-        batch = data.on_cpu().whole()
+        batch = data.whole()
     else:
         return []
     draws = {"<copy>": torch.arange(COPIES), **draws}  # counts the copies, should there be no global

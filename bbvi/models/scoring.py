@@ -1,0 +1,69 @@
+"""A model's log density at values on the latents' own scales, term by term."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from bbvi.core.bijections import bijection
+from bbvi.core.latent import Given, Values
+from bbvi.core.observations import observe
+from bbvi.data.dataset import Batch
+from bbvi.torch_state import generator
+
+
+class Scoring(Given):
+    """Keeps each prior, the sum of the factors, and each row's log likelihood.
+
+    A latent with no value gets one at random, about ``spread`` from zero on the unconstrained scale.
+    """
+
+    def __init__(self, values: Values, rows: int, spread: float = 0.1) -> None:
+        super().__init__(values, rows)
+        self.spread, self.random = spread, generator(0)
+        self.priors: dict[str, Distribution] = {}
+        self.locals: list[str] = []
+        self.factors, self.likelihood = torch.zeros(()), torch.zeros(rows)
+
+    def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
+        self.priors[name] = prior
+        if name not in self.values:
+            self.values[name] = self._scattered(prior)
+        return self.values[name]
+
+    def local(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
+        self.locals.append(name)
+        return self(name, prior if prior.batch_shape else prior.expand((self.rows,)))
+
+    def factor(self, name: str, value: Tensor) -> None:
+        self.factors = self.factors + torch.as_tensor(value).sum()
+
+    def local_factor(self, name: str, values: Tensor) -> None:
+        self.likelihood = self.likelihood + torch.as_tensor(values).reshape(self.rows, -1).sum(1)
+
+    def run(self, model: Callable[..., Any], batch: Batch, observed: str | None) -> Any:
+        """What the model returns. A distribution over all rows jointly counts as a factor."""
+        output = model(self, batch)
+        if output is not None:
+            term = observe(output, batch, observed)
+            (self.local_factor if term.dim() else self.factor)("observed", term)
+        return output
+
+    def _scattered(self, prior: Distribution) -> Tensor:
+        try:
+            transform = bijection(prior)
+        except NotImplementedError:  # a discrete latent
+            return prior.sample()
+        shape = transform.inverse_shape(prior.batch_shape + prior.event_shape)
+        return transform(self.spread * torch.randn(shape, generator=self.random))
+
+
+def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    """Equal, but for the rounding that another order of sums, or another machine, brings."""
+    tolerance = torch.finfo(dtype).eps ** 0.4
+    first, second = first.cpu().double(), second.cpu().double()
+    return first.shape == second.shape and first.allclose(second, tolerance, tolerance, equal_nan=True)
