@@ -5,17 +5,21 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bbvi import distributed
+from bbvi.core.centring import Pull
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.layout import Layout
+from bbvi.core.replay.replayer import Replayer, Results
+from bbvi.core.replay.tape import gradients
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
@@ -26,6 +30,7 @@ FEWEST_DRAWS = 16  # in a chunk, where the rows can be split instead
 SECONDS_AN_ELEMENT = {"cpu": 2.5e-9, "other": 5e-11}
 SECONDS_AN_OPERATION = 2e-5
 OPERATIONS_A_SITE, ELEMENTS_A_LATENT = 15, 24
+PATIENCE = 6  # calls of one kind before it is recorded: a recording costs about as much as so many
 
 
 @dataclass
@@ -82,6 +87,10 @@ class Target:
         self.sharded = 1 < distributed.processes() <= len(data) and not joint.coupled
         chunk_elements = self.elements * self.batch_size // len(data) + 1
         self._draws = max(1, CHUNK_ELEMENTS[self._kind] // chunk_elements)
+        self._has_locals = any(site.local for site in joint.sites.values())
+        self._whole = data.whole() if data.in_memory and self.batch_size == len(data) else None
+        self._recordable = data.in_memory and self._kind == "cpu"
+        self._replayer = Replayer([*joint.model.parameters(), *joint.model.buffers()])
 
     @property
     def exchangeable(self) -> bool:
@@ -114,24 +123,21 @@ class Target:
         self, points: Tensor, labels: Values, request: Request, minibatch: tuple[Batch, float] | None = None
     ) -> Evaluation:
         """Over all rows, or an unbiased estimate from this process's part of a weighted ``minibatch``."""
-        count = len(points)
-        result = Evaluation(points.new_zeros(count), points.new_zeros(count))
-        if request.gradient:
-            result.gradient = torch.zeros_like(points)
-        if request.rows:
-            result.rows = points.new_zeros(count, len(self.data))
-        has_locals = any(site.local for site in self.joint.sites.values())
-        sharded = self.sharded and not (request.record and has_locals)
-        chunks = ((batch, 1.0) for batch in self.data.chunks(self.batch_size, sharded=sharded))
-        with warnings.catch_warnings(), torch.set_grad_enabled(request.gradient):
-            warnings.filterwarnings("ignore", "There is a performance drop|.*requires_grad=True to a scalar")
-            for batch, weight in chunks if minibatch is None else [minibatch]:
-                add = partial(self._add, result, points, labels, request, batch, weight)
-                for start in range(0, count if batch.size else 0, self._draws):
-                    for failed in _failures(
-                        add, slice(start, min(start + self._draws, count)), request.isolate
-                    ):
-                        result.likelihood[failed] = math.nan
+        sharded = self.sharded and not (request.record and self._has_locals)
+        if minibatch is not None:
+            chunks: Iterable[tuple[Batch, float | None]] = [minibatch] if minibatch[0].size else []
+        elif self._whole is not None and not sharded:
+            chunks = [(self._whole, None)]
+        else:
+            chunks = ((batch, None) for batch in self.data.chunks(self.batch_size, sharded=sharded))
+        count, sums = len(points), _Sums(len(points), len(self.data))
+        for batch, weight in chunks:
+            evaluate = partial(self._evaluate, points, labels, request, batch, weight)
+            for start in range(0, count, self._draws):
+                block = slice(start, min(start + self._draws, count))
+                for draws, found in _pieces(evaluate, block, request.isolate):
+                    sums.add(found, draws, batch)
+        result = self._evaluation(sums.totals, points, request)
         if sharded:
             parts = [result.prior, result.likelihood, result.gradient, result.rows]
             for parameter in self.parameters if request.parameters else ():
@@ -142,63 +148,167 @@ class Target:
                 part.copy_(total)
         return result
 
-    def _add(
+    def _evaluate(
         self,
-        result: Evaluation,
         points: Tensor,
         labels: Values,
         request: Request,
         batch: Batch,
-        weight: float,
+        weight: float | None,
         draws: slice,
-    ) -> None:
-        layout, sites = self.layout, self.joint.sites
-        own = self._parts(points[draws], batch)
-        nudged = None if request.nudges is None else self._parts(request.nudges[draws], batch)
-        leaves = [part.requires_grad_(request.gradient) for part in nudged or own]
-        inputs = layout.unpack(*own)
-        inputs |= {k: v[draws][:, batch.rows] if sites[k].local else v[draws] for k, v in labels.items()}
-        terms = self.joint(
-            inputs, batch, nudges=layout.unpack(*nudged) if nudged else {}, record=request.record
+    ) -> Results:
+        """Some draws on one batch: a chunk of the data, or a minibatch with its ``weight``."""
+        inputs: Results = {}
+        for kind, vectors in (("points", points), ("nudges", request.nudges)):
+            if vectors is not None and self.layout.locals:
+                shared, local = self.layout.split(vectors[draws])
+                inputs[kind] = torch.cat([shared, local[:, batch.rows].flatten(1)], 1)
+            elif vectors is not None:
+                inputs[kind] = vectors[draws]
+        for name, value in labels.items():
+            inputs["labels", name] = (
+                value[draws, batch.rows] if self.joint.sites[name].local else value[draws]
+            )
+        for name, pull in self.joint.pulls.items():
+            inputs["precision", name], inputs["shift", name] = pull.precision, pull.shift
+            inputs |= {("link", name, parent): link for parent, link in pull.links.items()}
+        run = partial(self._run, request, batch, weight or 1.0)
+        if weight is not None or not (self._recordable and self.joint.vectorised):
+            return self._replayer.run(run, inputs, request.record)
+        assert isinstance(batch.rows, slice)
+        asked = request.gradient, request.parameters, request.rows, request.record is None
+        key = batch.rows.start, batch.size, asked, self.joint.model.training
+        return self._replayer(run, inputs, request.record, key, PATIENCE)
+
+    def _run(
+        self, request: Request, batch: Batch, weight: float, inputs: Results, random: torch.Generator | None
+    ) -> Results:
+        """The model itself. All that differs from call to call comes in through ``inputs``."""
+        layout, joint = self.layout, self.joint
+        leaf = inputs.get("nudges", inputs["points"]).requires_grad_(request.gradient)
+        labels = {name: inputs["labels", name] for name in joint.sites if ("labels", name) in inputs}
+        pulls, joint.pulls = (
+            joint.pulls,
+            {
+                name: Pull(
+                    inputs["precision", name],
+                    inputs["shift", name],
+                    {k: inputs["link", name, k] for k in pull.links},
+                )
+                for name, pull in joint.pulls.items()
+            },
         )
-        rows = terms.likelihood + terms.local_prior if layout.locals or labels else terms.likelihood
-        share = weight * batch.size / len(self.data)  # of the terms that all chunks have in common
-        prior, likelihood = share * terms.prior, share * terms.factors + weight * rows.sum(1)
-        if result.gradient is not None and (total := (prior + likelihood).sum()).requires_grad:
+
+        def unpacked(vectors: Tensor) -> Values:
+            if not layout.locals:
+                return layout.unpack(vectors, vectors)
+            shared, local = vectors.split([layout.shared, batch.size * layout.width], 1)
+            return layout.unpack(shared, local.unflatten(1, (batch.size, layout.width)))
+
+        try:
+            with warnings.catch_warnings(), torch.set_grad_enabled(request.gradient):
+                warnings.filterwarnings(
+                    "ignore", "There is a performance drop|.*requires_grad=True to a scalar"
+                )
+                nudges = unpacked(leaf) if "nudges" in inputs else {}
+                terms = joint(unpacked(inputs["points"]) | labels, batch, nudges=nudges, record=random)
+                rows = terms.likelihood + terms.local_prior if layout.locals or labels else terms.likelihood
+                share = weight * batch.size / len(self.data)  # of the terms that all chunks have in common
+                prior = _times(share, terms.prior)
+                likelihood = _times(share, terms.factors) + _times(weight, rows.sum(1))
+                total = (prior + likelihood).sum()
+        finally:
+            joint.pulls = pulls
+        found: Results = {Part("prior"): prior, Part("likelihood"): likelihood}
+        if total.requires_grad:
             parameters = self.parameters if request.parameters else []
-            shared, local, *others = torch.autograd.grad(total, leaves + parameters, materialize_grads=True)
-            into_shared, into_local = layout.split(result.gradient[draws])
-            into_shared += shared
+            gradient, *others = gradients(total, [leaf, *parameters])
+            found[Part("gradient")] = gradient[:, : layout.shared]
             if layout.locals:
-                into_local[:, batch.rows] = local
-            for parameter, gradient in zip(parameters, others, strict=True):
-                parameter.grad = gradient / len(points) + (0 if parameter.grad is None else parameter.grad)
-        result.prior[draws] += prior.detach()
-        result.likelihood[draws] += likelihood.detach()
-        if result.rows is not None:
-            result.rows[draws, batch.rows] = weight * rows.detach()
-        for store, found in ((result.values, terms.values), (result.placed, terms.placed)):
-            for name, value in found.items():
-                shape = (len(self.data), *value.shape[2:]) if sites[name].local else value.shape[1:]
-                if name not in store:
-                    store[name] = value.new_zeros((len(points), *shape))
-                store[name][(draws, batch.rows) if sites[name].local else draws] = value.detach()
+                found[Part("gradient", local=True)] = gradient[:, layout.shared :].unflatten(
+                    1, (batch.size, -1)
+                )
+            found |= {Part("parameters", index): value for index, value in enumerate(others)}
+        if request.rows:
+            found[Part("rows", local=True)] = _times(weight, rows)
+        for kind, values in (("values", terms.values), ("placed", terms.placed)):
+            found |= {Part(kind, name, joint.sites[name].local): value for name, value in values.items()}
+        return found
 
-    def _parts(self, points: Tensor, batch: Batch) -> list[Tensor]:
-        shared, local = self.layout.split(points.detach())
-        return [shared, local[:, batch.rows] if self.layout.locals else local[:, :0]]
+    def _evaluation(self, totals: Results, points: Tensor, request: Request) -> Evaluation:
+        count, layout = len(points), self.layout
+
+        def total(part: Part, *shape: int) -> Tensor:
+            return totals[part] if part in totals else points.new_zeros(count, *shape)
+
+        result = Evaluation(total(Part("prior")), total(Part("likelihood")))
+        if request.gradient:
+            result.gradient = total(Part("gradient"), layout.shared)
+            if layout.locals:
+                local = total(Part("gradient", local=True), layout.rows, layout.width)
+                result.gradient = torch.cat([result.gradient, local.flatten(1)], 1)
+        if request.rows:
+            result.rows = total(Part("rows", local=True), len(self.data))
+        for (kind, name, _), value in totals.items():
+            if kind == "parameters":
+                parameter = self.parameters[name]
+                parameter.grad = value / count + (0 if parameter.grad is None else parameter.grad)
+            elif kind in ("values", "placed"):
+                getattr(result, kind)[name] = value
+        return result
 
 
-def _failures(add: Callable[[slice], None], draws: slice, isolate: bool) -> list[slice]:
-    """Add these draws. Far from the posterior a model may raise, as a Cholesky factorisation does."""
+class Part(NamedTuple):
+    """Names a result of one run of the model. A ``local`` one has the batch's rows on its second axis."""
+
+    kind: str
+    name: Any = None
+    local: bool = False
+
+
+class _Sums:
+    """Puts together the results for blocks of draws on chunks of rows."""
+
+    def __init__(self, draws: int, rows: int) -> None:
+        self.draws, self.rows = draws, rows
+        self.totals: Results = {}
+
+    def add(self, found: Results, draws: slice, batch: Batch) -> None:
+        if not self.totals and draws.stop - draws.start == self.draws and batch.size == self.rows:
+            self.totals = found
+            return
+        for part, value in found.items():
+            if part.kind == "parameters":
+                self.totals[part] = value + self.totals.get(part, 0)
+                continue
+            if part not in self.totals:
+                shape = (self.rows, *value.shape[2:]) if part.local else value.shape[1:]
+                self.totals[part] = value.new_zeros((self.draws, *shape))
+            if part.local:
+                self.totals[part][draws, batch.rows] = value
+            elif part.kind in ("values", "placed"):
+                self.totals[part][draws] = value
+            else:
+                self.totals[part][draws] += value
+
+
+def _times(weight: float, term: Tensor) -> Tensor:
+    return term if weight == 1 else weight * term
+
+
+def _pieces(
+    evaluate: Callable[[slice], Results], draws: slice, isolate: bool
+) -> Iterator[tuple[slice, Results]]:
+    """Results for these draws. Far from the posterior a model may raise, as a Cholesky factorisation does."""
     try:
-        add(draws)
+        found = evaluate(draws)
     except InputError:
         raise
     except (torch.linalg.LinAlgError, ValueError, ArithmeticError):
         middle = (draws.start + draws.stop) // 2
-        if not isolate or middle == draws.start:
-            return [draws]
-        halves = slice(draws.start, middle), slice(middle, draws.stop)
-        return [failed for half in halves for failed in _failures(add, half, isolate)]
-    return []
+        if isolate and middle > draws.start:
+            yield from _pieces(evaluate, slice(draws.start, middle), isolate)
+            yield from _pieces(evaluate, slice(middle, draws.stop), isolate)
+            return
+        found = {Part("likelihood"): torch.full((draws.stop - draws.start,), math.nan)}
+    yield draws, found

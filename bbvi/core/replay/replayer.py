@@ -1,0 +1,142 @@
+"""When to record a function, and when to trust the recording."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bbvi.core.replay.program import Program, Scratch
+from bbvi.core.replay.tape import Exports, Tape
+
+MOST_BYTES = 2**28  # held by all the recordings of one replayer, and by a tape while it is made
+MOST_KEYS = 1024
+CHECK_EVERY = 512  # replays
+
+Results = dict[Any, Tensor]
+Function = Callable[[Results, torch.Generator | None], Results]
+
+
+@dataclass
+class Entry:
+    """How far one way of calling the function has come."""
+
+    calls: int = 0
+    program: Program | None = None
+    names: Sequence[Any] = ()
+    recorded_at: Sequence[Tensor] = ()
+    credit: int = 0  # replays until the next check
+    refusal: str = ""  # why it is not replayed
+
+
+class Replayer:
+    """Calls a function, or a recording of it that has given the very same results on other inputs.
+
+    Args:
+        state: Tensors that the function reads beside its inputs, and that may change between calls.
+    """
+
+    def __init__(self, state: Sequence[Tensor] = ()) -> None:
+        self.state = state
+        self.entries: dict[Hashable, Entry] = {}
+        self._scratch: Scratch = {}
+        self._addresses: list[int] = []
+        self._reluctance = 1  # doubles whenever the recordings outgrow their room
+
+    def __call__(
+        self,
+        function: Function,
+        inputs: Results,
+        random: torch.Generator | None,
+        key: Hashable,
+        patience: float,
+    ) -> Results:
+        """The function's results, in new and contiguous memory.
+
+        Args:
+            function: Takes the next two, and returns named tensors.
+            inputs: Named tensors.
+            random: The one stream that it may draw from.
+            key: Stands for all else that decides what it does.
+            patience: The number of calls of this kind after which a recording is likely to pay.
+        """
+        if (addresses := [tensor.data_ptr() for tensor in self.state]) != self._addresses:
+            self._forget()
+            self._addresses = addresses
+        key = key, *[(name, tensor.shape, tensor.dtype) for name, tensor in inputs.items()]
+        if (entry := self.entries.get(key)) is None:
+            if len(self.entries) >= MOST_KEYS:
+                self._forget()
+            entry = self.entries[key] = Entry()
+        if entry.program and entry.program.stale:
+            entry = self.entries[key] = Entry()
+        entry.calls += 1
+        if entry.program and entry.credit:
+            entry.credit -= 1
+            with suppress(RuntimeError, IndexError):  # the function may have its own answer to that
+                return dict(zip(entry.names, entry.program(inputs.values(), random), strict=True))
+        before = random and random.clone_state()
+        results = self.run(function, inputs, random)
+        if entry.program and not entry.credit:
+            self._check(entry, inputs, before, results)
+        elif not (entry.program or entry.refusal) and entry.calls >= patience * self._reluctance:
+            self._record(entry, function, inputs, before)
+        return results
+
+    @staticmethod
+    def run(function: Function, inputs: Results, random: torch.Generator | None) -> Results:
+        """The function itself."""
+        return _fresh(function(_fresh(inputs), random))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the recordings hold."""
+        constants = sum(entry.program.nbytes for entry in self.entries.values() if entry.program)
+        return constants + sum(size * len(buffers) for size, buffers in self._scratch.items())
+
+    def _record(
+        self, entry: Entry, function: Function, inputs: Results, random: torch.Generator | None
+    ) -> None:
+        own = _fresh(inputs)
+        try:
+            tape = Tape([*own.values(), *self.state], random, MOST_BYTES)
+            given = [tape.view(tensor) for tensor in own.values()]
+            with tape, Exports(tape) if self.state else nullcontext():
+                results = function(own, random)
+            if tape.refusal:
+                raise tape.refusal
+            entry.program = Program(tape, given, [tape.view(x) for x in results.values()], self._scratch)
+            entry.names, entry.recorded_at = list(results), list(_fresh(inputs).values())
+        except Exception as error:  # it has just run without the tape, so the fault is not the function's
+            entry.refusal = repr(error)
+        if self.nbytes > MOST_BYTES:
+            self._forget()
+            self._reluctance *= 2
+
+    def _check(self, entry: Entry, inputs: Results, random: torch.Generator | None, results: Results) -> None:
+        assert entry.program
+        try:
+            replayed = entry.program(inputs.values(), random)
+            agrees = list(results) == entry.names and all(map(_same, replayed, results.values()))
+        except (RuntimeError, IndexError):
+            agrees = False
+        if not agrees:
+            entry.program, entry.refusal = None, "A replay disagreed."
+        elif not (entry.recorded_at and all(map(_same, inputs.values(), entry.recorded_at))):
+            entry.credit, entry.recorded_at = CHECK_EVERY, ()
+
+    def _forget(self) -> None:
+        self.entries, self._scratch = {}, {}
+
+
+def _fresh(tensors: Results) -> Results:
+    """Sums depend on how their terms lie in memory, so function and replay both get one layout."""
+    return {k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
