@@ -29,7 +29,7 @@ def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[s
     left_out = {name: why for name in candidates if (why := unfit(flat, name, strict=bool(names)))}
     used = [name for name in candidates if name not in left_out]
     if used:
-        rows, centre, scale = _moments(numeric(table, used), used)
+        rows, centre, scale, ends = _moments(numeric(table, used), used)
         if rows < 2:
             raise InputError(f"At least two rows need a value in each of {used[:30]}; choose data.columns.")
         varies = scale > 1e-14 * centre.abs()
@@ -38,7 +38,8 @@ def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[s
     if not used or (names and left_out):
         reasons = ", ".join(f"{name!r} is {why}" for name, why in list(left_out.items())[:8])
         raise InputError(f"This model needs numeric columns that vary, but {reasons or 'there is none'}.")
-    return {"columns": used, "left_out": left_out, "centre": centre[varies], "scale": scale[varies]}
+    moments = {"centre": centre[varies], "scale": scale[varies], "range": ends[:, varies]}
+    return {"columns": used, "left_out": left_out, **moments}
 
 
 def notes(learned: dict[str, Any]) -> tuple[str, ...]:
@@ -115,20 +116,30 @@ def is_identifier(table: Table, name: str) -> bool:
     return bool((values % 1 == 0).all() and (labels or len(np.unique(values)) == len(values)))
 
 
-def _moments(table: Table, names: list[str]) -> tuple[int, torch.Tensor, torch.Tensor]:
-    """The number, mean and sd of the complete rows; sums are taken about a row, so offsets cost no digits."""
+def _moments(table: Table, names: list[str]) -> tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The complete rows' number, mean, sd and range. Sums are about a row, so offsets cost no digits."""
     rows = start = 0
     origin, sums, squares = torch.zeros(3, len(names), dtype=torch.float64, device="cpu")
+    ends = []
     for chunk in table.chunks():
         x = matrix(chunk)
-        if not max(x.max(), -x.min()) < LARGEST:
+        if not (extremes := _range(x)).abs().max() < LARGEST:
             for row, column in (x.abs() >= LARGEST).nonzero()[:1].tolist():
                 where = f"Column {names[column]!r} has {float(x[row, column]):g} in row {start + row + 1}"
                 raise InputError(f"{where}; correct it or leave the cell empty.")
             x = x[~x.isnan().any(1)]
+            extremes = _range(x) if len(x) else x
+        ends.append(extremes)
         origin = x[0].clone() if len(x) and not rows else origin
         sums += x.sub_(origin).T @ x.new_ones(len(x))
         squares += x.square_().T @ x.new_ones(len(x))
         rows, start = rows + len(x), start + len(chunk)
     mean = sums / max(rows, 1)
-    return rows, origin + mean, (squares / max(rows, 1) - mean**2).clamp(min=0).sqrt()
+    sd = (squares / max(rows, 1) - mean**2).clamp(min=0).sqrt()
+    return rows, origin + mean, sd, _range(torch.cat([*ends, origin[None]]))
+
+
+def _range(x: torch.Tensor) -> torch.Tensor:
+    """Each column's least and greatest value, (2, columns)."""
+    columns = x.T.contiguous()
+    return torch.stack([columns.amin(1), columns.amax(1)])
