@@ -35,6 +35,9 @@ class Preprocessor:
         """Take on what `learn` returned, now or in an earlier run; networks are built here."""
         self.learned = learned
 
+    def adopt_format_1(self, table: Table) -> None:
+        """Go back to what checkpoint format 1 learned from the selected table, to resume a run of then."""
+
     @property
     def levels(self) -> dict[str, list[str]]:
         return self.learned.get("levels", {})

@@ -66,6 +66,7 @@ class ELBOModule(pl.LightningModule):
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP insists on a parameter to look after
         self.steps, self.history = 0, History()
         self.resumed_from_step: int | None = None
+        self.began_in_format_1 = False
         self.table: Table | None = None
         self.inference: Inference
         self._restored: dict[str, Any] | None = None
@@ -96,15 +97,23 @@ class ELBOModule(pl.LightningModule):
     def snapshot(self) -> dict[str, Any]:
         """All that the next step depends on. With several processes, each one must call it."""
         with self._maths():
-            state = {"weights": self.model.state_dict(), "inference": self.inference.snapshot()}
+            state: dict[str, Any] = {
+                "weights": self.model.state_dict(),
+                "inference": self.inference.snapshot(),
+            }
             assert self.table is not None
             state["probes"] = probes.record(self.model, self.table, self._encoder)
+        state["began_in_format_1"] = self.began_in_format_1
         return plain({**state, "steps": self.steps, "history": self.history.curves, "data": self.fingerprint})
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Make the next fit continue from a `snapshot`."""
         if snapshot["data"] != self.fingerprint:
             raise InputError("The data has changed since the checkpoint, so the run cannot be resumed on it.")
+        self.began_in_format_1 = snapshot.get("began_in_format_1", True)
+        if self.began_in_format_1 and self.table is not None:
+            with self._maths():
+                self.model.adopt_format_1(self.table)
         self._restored = snapshot
         self.steps = self.resumed_from_step = snapshot["steps"]
         self.history.curves = snapshot["history"]
