@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 from bbvi.core.generative import GenerativeModel
 from bbvi.core.presenter import Presenter
@@ -15,6 +15,8 @@ class Model(GenerativeModel, Preprocessor, Presenter):
     ``cls(**arguments)`` then ``adopt(learned)`` then ``load_state_dict`` rebuilds a fitted model without
     its data.
     """
+
+    open_priors: ClassVar[tuple[str, ...]] = ()  # arguments that, left at None, are a resumed run's own
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__()

@@ -17,17 +17,24 @@ from bbvi.torch_state import seeded
 class Repeated:
     """Gives each global latent the leading axes ``repeat``, and a start where it names none.
 
-    ``shapes`` holds the batch shape of each prior that is not a scalar when nothing is repeated.
+    ``shapes`` holds the batch shape of each prior that is not a scalar when nothing is repeated, and
+    ``priors`` take the place of the likelihood's own.
     """
 
     def __init__(
-        self, latent: Latent, repeat: Sequence[int], shapes: Mapping[str, Sequence[int]], starts: Values
+        self,
+        latent: Latent,
+        repeat: Sequence[int],
+        shapes: Mapping[str, Sequence[int]],
+        starts: Values,
+        priors: Mapping[str, Distribution],
     ) -> None:
         self.latent, self.repeat, self.shapes, self.starts = latent, repeat, shapes, starts
+        self.priors = priors
         self.local, self.local_factor, self.factor = latent.local, latent.local_factor, latent.factor
 
     def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
-        init = self.starts.get(name) if init is None else init
+        init, prior = self.starts.get(name) if init is None else init, self.priors.get(name, prior)
         if self.repeat:
             prior = prior.expand(torch.Size((*self.repeat, *self.shapes.get(name, ()))))
             if init is not None:

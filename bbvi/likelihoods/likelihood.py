@@ -51,7 +51,9 @@ class Likelihood(nn.Module):
     ) -> None:
         super().__init__()
         self.function, self.options = function, options
+        self.priors: dict[str, Distribution] = {}  # in place of the function's own
         self.name: str = getattr(function, "__name__", type(function).__name__)
+        self.built_in = hasattr(function, "roles")
         self.link: Link = getattr(function, "link", "unknown")
         self.roles: tuple[str, ...] = getattr(function, "roles", ())  # a built-in's names for its columns
         columns = columns or getattr(function, "columns", self.roles)
@@ -59,7 +61,7 @@ class Likelihood(nn.Module):
 
         signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
         self.takes_batch = "batch" in signature.parameters
-        self.takes_unit = "unit" in signature.parameters and hasattr(function, "roles")
+        self.takes_unit = "unit" in signature.parameters and self.built_in
         for name in options.keys() - signature.parameters.keys():
             raise InputError(f"{name} has no effect on the likelihood {self.name}; leave it out.")
         try:
@@ -88,11 +90,11 @@ class Likelihood(nn.Module):
             keywords["unit"] = self.unit.to(predictor.device, predictor.dtype)
         if self.takes_batch:
             keywords["batch"] = self._rows(batch or {}, len(repeat))
-        if repeat or self.starts:
+        if repeat or self.starts or self.priors:
             starts = {
                 name: value.to(predictor.device, predictor.dtype) for name, value in self.starts.items()
             }
-            latent = Repeated(latent, repeat, self.shapes, starts)
+            latent = Repeated(latent, repeat, self.shapes, starts, self.priors)
         distribution = self.function(latent, predictor, **keywords)
         if not hasattr(distribution, "log_prob"):
             raise InputError(
@@ -121,12 +123,19 @@ class Likelihood(nn.Module):
         self.link, self.shapes, self.starts = calibrated["link"], calibrated["shapes"], calibrated["starts"]
         self.classes: int | None = calibrated.get("classes")
 
-    def typical(self, y: Tensor, batch: Mapping[str, Any] | None = None) -> Distribution:
+    def typical(
+        self, y: Tensor, batch: Mapping[str, Any] | None = None, latent: Typical | None = None
+    ) -> Distribution:
         """The distribution of these rows at the start, for reading off its support."""
         predictor = self.start.to(y).expand_as(y)
         if self.classes:
             predictor = predictor.new_zeros(*y.shape, self.classes)
-        return self(Typical(rows=len(y)), predictor, batch, y.shape[1:])
+        return self(latent or Typical(rows=len(y)), predictor, batch, y.shape[1:])
+
+    def latents(self, y: Tensor, batch: Mapping[str, Any] | None = None) -> list[str]:
+        """The names of its own global latents."""
+        self.typical(y.to(torch.get_default_dtype()), batch, declared := Typical(rows=len(y)))
+        return list(declared.shapes)
 
     def _rows(self, batch: Mapping[str, Any], axes: int) -> Batch:
         """The likelihood's own columns, each with further axes so that it lines up with y."""

@@ -11,6 +11,7 @@ Checkpoint = dict[str, Any]
 
 def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
     _without_probes(checkpoint)
+    _with_fixed_priors(checkpoint["model"])
     return checkpoint
 
 
@@ -24,6 +25,13 @@ def _without_probes(checkpoint: Checkpoint) -> None:
             "probes": None,
             "identity": int(hashlib.sha256(repr(described).encode()).hexdigest(), 16) >> 192,
         }
+
+
+def _with_fixed_priors(model: dict[str, Any]) -> None:
+    """A regression's default priors did not follow the data. It stored the other scales as numbers."""
+    arguments = model["arguments"]
+    if model["name"] == "glm" and arguments.get("likelihood") in ("gamma", "negative_binomial"):
+        arguments["concentration_prior"] = arguments["concentration_prior"] or 2.0
 
 
 MIGRATIONS: dict[int, Callable[[Checkpoint], Checkpoint]] = {1: from_format_1}

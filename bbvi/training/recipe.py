@@ -15,6 +15,7 @@ from bbvi.likelihoods import resolve
 from bbvi.models.custom.density import Density
 from bbvi.models.custom.model import Custom
 from bbvi.settings import Settings
+from bbvi.torch_state import scope
 from bbvi.training.plain import plain, split_code
 
 CAPS = ("max_steps", "max_epochs")  # the settings that a resumed run may change
@@ -73,6 +74,12 @@ def require_code(needed: list[str], given: dict[str, Any]) -> None:
 
 
 def check_same_model(recipe: dict[str, Any], model: Model) -> None:
+    """Refuse a model other than the run's. The priors that it leaves open become the run's."""
+    left_open = [name for name in model.open_priors if model.arguments[name] is None]
+    if kept := {name: recipe["arguments"][name] for name in left_open if recipe["arguments"].get(name)}:
+        model.arguments |= kept
+        with scope(model.dtype):
+            model.adopt(model.learned)
     now = describe_model(model)
     before, after = ({"model": r["name"], "observed": r["observed"], **r["arguments"]} for r in (recipe, now))
     for description, values in ((recipe, before), (now, after)):

@@ -6,10 +6,10 @@ exposure: null # a column whose log is added to the predictor
 trials: null # the column of trials, for likelihood=binomial
 categorical: null # features whose numbers are codes
 
-# Scales of the priors, on standardised features
-intercept_prior: 5.0
-coef_prior: 2.5
-group_sd_prior: 2.5
+# Scales of the priors, on standardised features. Left at null, they give way to strong data.
+intercept_prior: null # 5
+coef_prior: null # 2.5
+group_sd_prior: null # 2.5
 sigma_prior: null # 2.5, for likelihood=normal or student_t
 concentration_prior: null # 2.0, for likelihood=negative_binomial or gamma
 

@@ -276,3 +276,40 @@ def test_levels_that_look_alike_are_pointed_out(spelling, alike):
     model = GLM("y", ["colour"])
     data = {"y": np.arange(12.0), "colour": ["Red", "Blue", spelling] * 4}
     assert any("look alike" in note for note in model.learn(model.read(data))["notes"]) == alike
+
+
+@pytest.mark.parametrize(
+    ("target", "keywords", "message"),
+    [
+        (lambda f: np.sin(f.site), {}, "constant within each level of 'site'"),
+        (lambda f: f.site, {"likelihood": laplace}, "constant within"),
+        (lambda f: f.site, {"likelihood": "poisson"}, "constant within"),
+        (lambda f: f.site > 7, {"likelihood": "bernoulli"}, "constant within"),
+        (lambda f: f.site + 2 * f.x, {}, "give the target 'y' exactly"),
+        (
+            lambda f: f.site + f.colour.str.len(),
+            {"groups": ["site", "colour"]},
+            "give the target 'y' exactly",
+        ),
+        (lambda f: f.y, {"groups": "days"}, "Each level of 'days' has one row"),
+    ],
+)
+def test_a_target_with_no_noise_within_groups_is_refused(frame, target, keywords, message):
+    with pytest.raises(InputError, match=message):
+        prepared(frame.assign(y=target(frame)), **{"features": "x", "groups": "site", **keywords})
+
+
+def test_counts_may_have_a_group_for_each_row_or_agree_by_chance(frame):
+    frame.loc[1, ["y", "days"]] = frame.loc[0, ["y", "days"]]
+    assert len(prepared(frame, features="x", groups="days", likelihood="poisson")[1]) == ROWS
+    assert len(prepared(frame[1:], features="x", groups="days", likelihood="poisson")[1]) == ROWS - 1
+
+
+def test_rows_of_unseen_groups_are_counted(frame):
+    model, _ = prepared(frame, features=[], groups="site")
+    (note,) = with_draws(model, intercept=0.0).new_rows({"site": [7, 8, 9, 9]}).table.notes
+    assert note.startswith("3 of 4 rows have a level of 'site' not seen in training, such as '8'")
+
+
+def test_row_names_are_no_feature(frame):
+    assert prepared(frame[["y", "x"]].assign(rownames=np.arange(ROWS) + 1))[0].coords()["feature"] == ["x"]

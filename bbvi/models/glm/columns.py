@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 
 from bbvi.data.table import Table
 from bbvi.errors import InputError
+from bbvi.models.numeric_columns import is_identifier
 
 MOST_DEFAULT_LEVELS = 100
-ID_NAME = re.compile(r"(?i:(^|[\W_])id|^index|^row)$|[a-z](Id|ID)$")
 PARTS = {
     "target": "the target",
     "features": "a feature",
@@ -49,8 +48,8 @@ def assign(table: Table, asked: Mapping[str, Any], reserved: Sequence[str]) -> d
                 notes.append(f"Column {name!r} is not used as a feature: {reason}.")
             else:
                 parts["features"].append(name)
-    for name in set(parts["categorical"]) - {*parts["features"], *spoken_for}:
-        raise InputError(f"Column {name!r} is in model.categorical but not among model.features.")
+    if stray := sorted(set(parts["categorical"]) - {*parts["features"], *spoken_for}):
+        raise InputError(f"Column {stray[0]!r} is in model.categorical but not among model.features.")
     return {
         "target": parts["target"][0],
         "features": parts["features"],
@@ -87,8 +86,6 @@ def _no_feature(table: Table, name: str) -> str | None:
                 f"with {count:,} different values it looks like an ID or free text "
                 "(name it in model.groups or model.features to use it)"
             )
-    elif ID_NAME.search(name.strip()):
-        values = np.asarray(next(column.chunks()).columns[name])
-        if (values % 1 == 0).all() and len(np.unique(values)) == len(values):
-            return "it looks like an ID (name it in model.features to use it)"
+    elif is_identifier(table, name):
+        return "it looks like an ID (name it in model.features to use it)"
     return None

@@ -81,7 +81,7 @@ class Survey:
         self.levels, self.shares = {}, {}
         for name, counted in counts.items():
             by_label = dict(zip(labels(table, name, counted), counted.values(), strict=True))
-            self.levels[name] = in_order(by_label)
+            self.levels[name] = in_order(by_label, table, name)
             self.shares[name] = np.array([by_label[level] for level in self.levels[name]]) / self.rows
         self.mean, self.sd = {}, {}
         for name, each in zip(numeric, zip(*moments, strict=True), strict=True):
@@ -139,29 +139,27 @@ class Design:
         matrix[1:] /= self.sd.numpy()[:, None]
         return matrix
 
-    def dependencies(self, table: Table, y: np.ndarray) -> tuple[list[str], bool]:
-        """The columns that are linear functions of others, and whether y is one of them all.
 
-        Neither is looked for where there are too few rows to tell, or too many cells to be quick.
-        """
-        if len(table) <= len(self.labels) + 1 or len(table) * len(self.labels) > 2 * SAMPLE_CELLS:
-            return [], False
-        matrix = self.matrix(table)
-        values, vectors = np.linalg.eigh(matrix @ matrix.T / len(y))
-        flat = values < 1e-12
-        tied = (np.abs(vectors[1:, flat]) > 1e-4).any(1) & (np.ptp(matrix[1:], axis=1) > 0)
-        basis, centred = vectors[:, ~flat] / np.sqrt(values[~flat] * len(y)), y - y.mean()
-        residual = centred - basis @ (basis.T @ (matrix @ centred)) @ matrix
-        exact = bool(residual.std() < 1e-12 * centred.std())
-        return [label for label, is_tied in zip(self.labels, tied, strict=True) if is_tied], exact
-
-
-def check_new_rows(table: Table, learned: dict[str, Any], coders: dict[str, Coder]) -> None:
-    """Refuse text where there were numbers, and a level never seen, unless it is a group's."""
-    for name in table.levels.keys() - coders.keys():
-        raise InputError(f"Column {name!r} held numbers in training, but has text: {table.levels[name][:3]}.")
+def check_new_rows(table: Table, learned: dict[str, Any], coders: dict[str, Coder]) -> list[str]:
+    """Refuse text where there were numbers, and a feature's unseen level. Returns notes on unseen groups."""
+    if texts := sorted(table.levels.keys() - coders.keys()):
+        shown = table.levels[texts[0]][:3]
+        raise InputError(f"Column {texts[0]!r} held numbers in training, but has text: {shown}.")
+    strangers: dict[str, Counter[str]] = {group: Counter() for group in learned["groups"]}
     for chunk, rows in complete_chunks(table):
         check_numbers(chunk, rows, learned["exposure"])
-        for name in [name for name in table.columns if name in coders and name not in learned["groups"]]:
+        for name in [name for name in table.columns if name in coders]:
             unseen = coders[name](chunk) == coders[name].unseen
-            refuse(chunk, rows, name, unseen, f"a level not seen in training: {learned['levels'][name][:10]}")
+            if name in strangers:
+                values, counts = np.unique(chunk.columns[name][unseen], return_counts=True)
+                strangers[name].update(dict(zip(labels(chunk, name, values), counts.tolist(), strict=True)))
+            else:
+                why = f"a level not seen in training: {learned['levels'][name][:10]}"
+                refuse(chunk, rows, name, unseen, why)
+    return [
+        f"{found.total():,} of {len(table):,} rows have a level of {group!r} not seen in training, such as "
+        f"{next(iter(found))!r} (training had {learned['levels'][group][0]!r}, ...). They are predicted as a "
+        "new group."
+        for group, found in strangers.items()
+        if found
+    ]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, HalfNormal, Normal
+from torch.distributions import Distribution, HalfNormal, LogNormal, Normal
 from torch.nn.functional import pad
 
 from bbvi.core.approximation import Approximation
@@ -22,7 +22,7 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.figures import Figure
 from bbvi.likelihoods import resolve
-from bbvi.models.glm import figures, learning, results
+from bbvi.models.glm import figures, learning, results, widening
 from bbvi.models.glm.columns import listed
 from bbvi.models.glm.design import Design, check_new_rows
 from bbvi.models.glm.nesting import nest, parts_of
@@ -30,6 +30,7 @@ from bbvi.models.glm.response import choose_likelihood, numbers
 
 # A batch's entries beside the user's own columns.
 MATRIX, OFFSET, GROUP = "<design matrix>", "<log exposure>", "<group {}>"
+MOVED = {"HalfNormal": HalfNormal, "LogNormal": LogNormal}
 Names = Sequence[str] | str | None
 
 
@@ -38,12 +39,14 @@ class GLM(Model):
 
     Priors are on standardised features, and on a standardised target under an identity link:
     intercept ~ N(0, ``intercept_prior``), coef ~ N(0, ``coef_prior``), and for each group column
-    effect ~ N(0, sd) with sd half-normal of scale ``group_sd_prior``. Results are in the data's units.
+    effect ~ N(0, sd) with sd half-normal of scale ``group_sd_prior``. The scales default to 5, 2.5 and 2.5,
+    and are then widened where they would hold back strong data. Results are in the data's units.
 
     >>> model = GLM(target="ticks", features=["height"], groups=["brood"], likelihood="poisson")
     """
 
     name = "glm"
+    open_priors = ("intercept_prior", "coef_prior", "group_sd_prior", "sigma_prior", "concentration_prior")
 
     def __init__(
         self,
@@ -56,9 +59,9 @@ class GLM(Model):
         categorical: Names = None,
         columns: Names = None,
         likelihood: str | Callable[..., Any] | None = None,
-        intercept_prior: float = 5.0,
-        coef_prior: float = 2.5,
-        group_sd_prior: float = 2.5,
+        intercept_prior: float | None = None,
+        coef_prior: float | None = None,
+        group_sd_prior: float | None = None,
         sigma_prior: float | None = None,
         concentration_prior: float | None = None,
     ) -> None:
@@ -78,14 +81,12 @@ class GLM(Model):
 
     def predictor(self, latent: Latent, batch: Batch) -> Tensor:
         """(rows,), or (rows, classes) with the first class as the reference."""
-        priors, outputs = self.arguments, self.outputs
+        outputs = self.outputs
         zeros = torch.zeros(outputs)
-        intercept = latent("intercept", Normal(zeros, priors["intercept_prior"]), init=zeros + self.start)
+        intercept = latent("intercept", Normal(zeros, self.scale("intercept")), init=zeros + self.start)
         weights = (self.centre / self.unit + intercept)[..., None]
         if self.design.labels:
-            coef = latent(
-                "coef", Normal(torch.zeros(*outputs, len(self.design.labels)), priors["coef_prior"])
-            )
+            coef = latent("coef", Normal(torch.zeros(*outputs, len(self.design.labels)), self.scale("coef")))
             weights = torch.cat([weights, coef], -1)
         predictor = (self.unit * weights) @ batch[MATRIX].T
         for group, effect in self._effects(latent).items():
@@ -95,18 +96,34 @@ class GLM(Model):
             predictor = predictor + batch[OFFSET]
         return pad(predictor.T, (1, 0)) if outputs else predictor
 
+    def scale(self, name: str) -> Tensor:
+        """Of the prior of ``intercept``, ``coef`` or ``group_sd``: the user's, or else the one learned."""
+        given = self.arguments[f"{name}_prior"]
+        return torch.as_tensor(
+            self.learned["scales"][name] if given is None else given, device=torch.get_default_device()
+        )
+
+    def own_priors(self) -> set[str]:
+        given = {name.removesuffix("_prior") for name in self.open_priors if self.arguments[name] is not None}
+        return given if self.likelihood.built_in else given | set(self.learned.get("latents", ()))
+
     def _effects(self, latent: Latent) -> Values:
         """A nested group's latent includes its parent's: the data pins down that sum, not the two parts."""
         groups, parents = self.learned["groups"], self.learned["parents"]
         if not groups:
             return {}
         ones = torch.ones(len(groups))
-        sds = latent("group_sd", HalfNormal(self.arguments["group_sd_prior"] * ones), init=0.5 * ones)
+        sds = latent("group_sd", HalfNormal(self.scale("group_sd") * ones), init=0.5 * ones)
         sums: Values = {}
         for group in sorted(groups, key=lambda group: len(self.levels[group])):  # parents first
             centre = self._inherited(group, sums)
             sums[group] = latent(f"{group}_effect", Normal(centre, sds[groups.index(group)]))
         return {g: self._own(g, sums) if g in parents else sums[g] for g in groups}
+
+    def own_effects(self, draws: Values) -> Values:
+        """Each group's effects without its parent's, by the latent's name."""
+        sums = {group: draws[f"{group}_effect"] for group in self.learned["groups"]}
+        return {f"{group}_effect": self._own(group, sums) for group in sums}
 
     def _inherited(self, group: str, sums: Values) -> Tensor:
         if group not in self.learned["parents"]:
@@ -128,13 +145,22 @@ class GLM(Model):
 
     def learn(self, table: Table) -> dict[str, Any]:
         target = self.arguments["target"]
-        return learning.learn(table, self.arguments | {"target": self.observed if target is None else target})
+        asked = self.arguments | {"target": self.observed if target is None else target}
+        learned, sample = learning.learn(table, asked)
+        self.adopt(learned)
+        if not (self.likelihood.built_in and self.likelihood.link == "identity"):  # there sd(y) bounds all
+            rows = Dataset(sample, self)
+            batch = rows.batch(rows.random_rows(widening.PILOT_ROWS, 0))
+            widening.widen(self, batch, batch[MATRIX][:, 1:], batch.size / learned["rows"])
+        return learned
 
     def adopt(self, learned: dict[str, Any]) -> None:
         super().adopt(learned)
         self.observed, self.design = learned["target"], Design(learned)
         self.likelihood = resolve(choose_likelihood(self.arguments, learned["two_words"]), learned["reads"])
         self.likelihood.adopt(learned["calibration"])
+        moved = {k: v for k, v in learned.get("moved", {}).items() if k not in self.own_priors()}
+        self.likelihood.priors = {name: MOVED[kind](*values) for name, (kind, *values) in moved.items()}
         self.centre, self.unit = float(self.likelihood.centre), float(self.likelihood.unit)
         self.start = (float(self.likelihood.start) - self.centre) / self.unit
         self.outputs = (self.likelihood.classes - 1,) if self.likelihood.classes else ()
@@ -146,8 +172,9 @@ class GLM(Model):
             return replace(flat.select(names), notes=(*table.notes, *self.learned["notes"]))
         # An intercept alone needs no column, but the rows must still be counted.
         selected = flat.select(names) if names else Table({MATRIX: np.zeros(len(table))})
-        check_new_rows(selected, self.learned, self.design.coders)
-        return selected
+        return replace(
+            selected, notes=(*table.notes, *check_new_rows(selected, self.learned, self.design.coders))
+        )
 
     def encode(self, table: Table) -> dict[str, Any]:
         learned, coders = self.learned, self.design.coders
@@ -169,8 +196,7 @@ class GLM(Model):
             reported["coef"] = self.unit * draws["coef"] / self.design.sd.to(intercept)
             intercept = intercept - reported["coef"] @ self.design.mean.to(intercept)
         reported["intercept"] = intercept
-        sums = {group: draws[f"{group}_effect"] for group in self.learned["groups"]}
-        effects = {f"{group}_effect": self.unit * self._own(group, sums) for group in sums}
+        effects = {name: self.unit * effect for name, effect in self.own_effects(draws).items()}
         if effects:
             reported |= effects | {"group_sd": self.unit * draws["group_sd"]}
         first = [name for name in ("intercept", "coef", "group_sd") if name in draws]

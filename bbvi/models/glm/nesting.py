@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,17 +50,18 @@ def find_parents(table: Table, levels: dict[str, list[str]]) -> dict[str, Any]:
     for index, child in enumerate(coders):
         for parent in reversed(coders[:index]):
             free = all(name != parent.column for name, _ in parents.values())
-            if free and (codes := _parent_codes(table, child, parent)) is not None:
-                parents[child.column] = [parent.column, torch.from_numpy(codes)]
+            if free and (codes := by_level(table, child, parent)) is not None:
+                parents[child.column] = [parent.column, torch.from_numpy(codes).long()]
                 break
     return parents
 
 
-def _parent_codes(table: Table, child: Coder, parent: Coder) -> np.ndarray | None:
-    found = np.full(child.unseen, -1)
+def by_level(table: Table, group: Coder, values: Callable[[Table], np.ndarray]) -> np.ndarray | None:
+    """The one value that each level of the group has; None if a level has several."""
+    found = np.full(group.unseen, np.nan)
     for chunk, _ in complete_chunks(table):
-        inner, outer = child(chunk), parent(chunk)
-        found[inner] = np.where(found[inner] < 0, outer, found[inner])
+        inner, outer = group(chunk), values(chunk)
+        found[inner] = np.where(np.isnan(found[inner]), outer, found[inner])
         if (found[inner] != outer).any():
             return None
     return found

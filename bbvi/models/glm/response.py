@@ -48,14 +48,14 @@ def with_columns_read(likelihood: Likelihood, table: Table) -> Likelihood:
     return likelihood
 
 
-def target_levels(likelihood: Likelihood, target: str, levels: list[str]) -> list[str]:
-    """The levels in the order of their codes."""
+def target_levels(likelihood: Likelihood, target: str, levels: list[str], ordered: bool) -> list[str]:
+    """The levels in the order of their codes, which is their own if it was declared."""
     if len(levels) < 2:
         raise InputError(
             f"The target {target!r} is {levels[0]!r} in every usable row; there is nothing to fit."
         )
     if len(levels) == 2:
-        return zero_then_one(levels)
+        return levels if ordered else zero_then_one(levels)
     if likelihood.link != "softmax":
         raise InputError(
             f"The target {target!r} is text with {len(levels):,} values, such as {levels[:4]}, which the "
