@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch.distributions import Distribution
 
+from bbvi import cores
+
 CPU = torch.device("cpu")
+LOCK = threading.RLock()  # the switches and the stream belong to the process, so threads take turns
+_threads: list[int] = []  # torch's own count when each open scope began
 
 
 @contextmanager
 def scope(dtype: torch.dtype, device: torch.device = CPU) -> Iterator[None]:
-    """Where models run: in the fit's dtype, on its device, without torch's argument checks."""
-    before = torch.get_default_dtype(), Distribution._validate_args
-    torch.set_default_dtype(dtype)
-    Distribution.set_default_validate_args(False)
-    try:
-        with nullcontext() if device.type == "cpu" else device:
-            yield
-    finally:
-        torch.set_default_dtype(before[0])
-        Distribution.set_default_validate_args(before[1])
+    """Where models run: in the fit's dtype, on its device, without autocast or torch's argument checks."""
+    with LOCK, ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
+        stack.callback(lambda: _set_threads(_threads.pop()))
+        _threads.append(torch.get_num_threads())
+        share_cores()
+        torch.set_default_dtype(dtype)
+        Distribution.set_default_validate_args(False)
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if device.type != "cpu":
+            stack.enter_context(device)
+        yield
+
+
+def share_cores() -> None:
+    """Inside a `scope`, leave to other processes the cores that they are using. It costs next to nothing."""
+    if _threads and _threads[0] > 1:
+        _set_threads(cores.spare(_threads[0]))
+
+
+def _set_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
 
 
 def derived_seed(*keys: int) -> int:
@@ -40,7 +62,7 @@ def generator(*keys: int, device: torch.device | None = None) -> torch.Generator
 def seeded(*keys: int) -> Iterator[None]:
     """For what takes no generator, such as `Distribution.sample`: borrow the global stream."""
     device = torch.get_default_device()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with LOCK, torch.random.fork_rng([device] if device.type == "cuda" else []):
         reseed(*keys)
         yield
 

@@ -14,7 +14,7 @@ from scipy import sparse
 from bbvi import distributed
 from bbvi.data.preprocessor import Preprocessor
 from bbvi.data.table import Table
-from bbvi.torch_state import CPU, derived_seed
+from bbvi.torch_state import CPU, derived_seed, share_cores
 
 HELD_CELLS = 2**25  # larger data is encoded a batch at a time
 Rows = slice | np.ndarray
@@ -64,6 +64,7 @@ class Dataset:
         """This process's rows (or all rows) in order, at most ``size`` at a time."""
         mine = distributed.shard(len(self)) if sharded else slice(0, len(self))
         for start in range(mine.start, mine.stop, size):
+            share_cores()  # every long computation passes through here
             yield self.batch(slice(start, min(start + size, mine.stop)))
 
     def random_rows(self, size: int, *keys: int) -> np.ndarray:
