@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,19 +18,21 @@ from bbvi.core.centring import Pull
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.layout import Layout
+from bbvi.core.pieces import Assembly, Part, pieces
 from bbvi.core.replay.replayer import Replayer, Results
-from bbvi.core.replay.tape import gradients
+from bbvi.core.replay.tape import gradients, taping
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Batch, Dataset
-from bbvi.errors import InputError
 
 CHUNK_ELEMENTS = {"cpu": 2**21, "other": 2**27}  # of intermediate results alive at once
 FEWEST_DRAWS = 16  # in a chunk, where the rows can be split instead
 # Nominal costs, for budgets that do not depend on the clock.
 SECONDS_AN_ELEMENT = {"cpu": 2.5e-9, "other": 5e-11}
-SECONDS_AN_OPERATION = 2e-5
+SECONDS_AN_OPERATION = {"run": 2e-5, "replayed": 3e-6}
+SECONDS_A_CALL = 2e-4  # with the least that a caller does to make the draws and use the results
 OPERATIONS_A_SITE, ELEMENTS_A_LATENT = 15, 24
-PATIENCE = 6  # calls of one kind before it is recorded: a recording costs about as much as so many
+RUNS_A_RECORDING = 6  # what making and checking one costs
+ARITHMETIC_SAVED = 1 / 3  # the share of it that a replay's standing buffers and quicker kernels save
 
 
 @dataclass
@@ -59,6 +61,7 @@ class Request:
     record: torch.Generator | None = None  # the latents' values
     nudges: Tensor | None = None
     isolate: bool = False  # find which draws fail, instead of failing all together
+    padded: bool = False  # the number of draws varies from call to call: round it up to one of a few
 
 
 class Target:
@@ -89,8 +92,9 @@ class Target:
         self._draws = max(1, CHUNK_ELEMENTS[self._kind] // chunk_elements)
         self._has_locals = any(site.local for site in joint.sites.values())
         self._whole = data.whole() if data.in_memory and self.batch_size == len(data) else None
-        self._recordable = data.in_memory and self._kind == "cpu"
-        self._replayer = Replayer([*joint.model.parameters(), *joint.model.buffers()])
+        self._operations = joint.trace.watch.operations + OPERATIONS_A_SITE * (len(joint.sites) + 1)
+        self._replayable, self._modules = self._kind == "cpu", list(joint.model.modules())
+        self._replayer = Replayer()
 
     @property
     def exchangeable(self) -> bool:
@@ -105,14 +109,13 @@ class Target:
 
     def cost(self, draws: int) -> float:
         """Nominal seconds for one evaluation with its gradient."""
-        operations = self.joint.trace.watch.operations + OPERATIONS_A_SITE * (len(self.joint.sites) + 1)
         looped = self.joint.vectorised is False
         runs = self.data.steps_per_epoch(self.batch_size) * (
             draws * self._combinations / 2 if looped else math.ceil(draws / self._draws)
         )
-        return (
-            draws * self.elements * SECONDS_AN_ELEMENT[self._kind] + runs * operations * SECONDS_AN_OPERATION
-        )
+        way = "replayed" if self._replayable and self.data.in_memory and not looped else "run"
+        overhead = runs * self._operations * SECONDS_AN_OPERATION[way]
+        return SECONDS_A_CALL + overhead + draws * self.elements * SECONDS_AN_ELEMENT[self._kind]
 
     def affordable(self, seconds: float, least: int, most: int) -> int:
         """The largest even number of draws in this range whose evaluation costs no more than ``seconds``."""
@@ -130,14 +133,15 @@ class Target:
             chunks = [(self._whole, None)]
         else:
             chunks = ((batch, None) for batch in self.data.chunks(self.batch_size, sharded=sharded))
-        count, sums = len(points), _Sums(len(points), len(self.data))
+        self._replayer.depend_on(self._context())
+        count, assembly = len(points), Assembly(len(points), len(self.data))
         for batch, weight in chunks:
-            evaluate = partial(self._evaluate, points, labels, request, batch, weight)
+            evaluate = partial(self._piece, points, labels, request, batch, weight)
             for start in range(0, count, self._draws):
                 block = slice(start, min(start + self._draws, count))
-                for draws, found in _pieces(evaluate, block, request.isolate):
-                    sums.add(found, draws, batch)
-        result = self._evaluation(sums.totals, points, request)
+                for draws, piece in pieces(evaluate, block, request.isolate):
+                    assembly.add(piece, draws, batch)
+        result = self._evaluation(assembly.totals, points, request)
         if sharded:
             parts = [result.prior, result.likelihood, result.gradient, result.rows]
             for parameter in self.parameters if request.parameters else ():
@@ -148,7 +152,7 @@ class Target:
                 part.copy_(total)
         return result
 
-    def _evaluate(
+    def _piece(
         self,
         points: Tensor,
         labels: Values,
@@ -158,82 +162,110 @@ class Target:
         draws: slice,
     ) -> Results:
         """Some draws on one batch: a chunk of the data, or a minibatch with its ``weight``."""
+        count, joint = draws.stop - draws.start, self.joint
+        replayed = self._replayable and (self.data.in_memory or weight is not None)
+        padded = min(_round_up(count), self._draws) if request.padded and not request.parameters else count
+        chosen = draws if padded == count else draws.start + torch.arange(padded) % count
         inputs: Results = {}
         for kind, vectors in (("points", points), ("nudges", request.nudges)):
             if vectors is not None and self.layout.locals:
-                shared, local = self.layout.split(vectors[draws])
+                shared, local = self.layout.split(vectors[chosen])
                 inputs[kind] = torch.cat([shared, local[:, batch.rows].flatten(1)], 1)
             elif vectors is not None:
-                inputs[kind] = vectors[draws]
+                inputs[kind] = vectors[chosen]
         for name, value in labels.items():
             inputs["labels", name] = (
-                value[draws, batch.rows] if self.joint.sites[name].local else value[draws]
+                value[chosen][:, batch.rows] if joint.sites[name].local else value[chosen]
             )
-        for name, pull in self.joint.pulls.items():
+        for name, pull in joint.pulls.items():
             inputs["precision", name], inputs["shift", name] = pull.precision, pull.shift
             inputs |= {("link", name, parent): link for parent, link in pull.links.items()}
-        run = partial(self._run, request, batch, weight or 1.0)
-        if weight is not None or not (self._recordable and self.joint.vectorised):
-            return self._replayer.run(run, inputs, request.record)
-        assert isinstance(batch.rows, slice)
-        asked = request.gradient, request.parameters, request.rows, request.record is None
-        key = batch.rows.start, batch.size, asked, self.joint.model.training
-        return self._replayer(run, inputs, request.record, key, PATIENCE)
+        if weight is not None:
+            own = {k: v for k, v in batch.items() if v is not self.data.constants.get(k)}
+            replayed = replayed and all(
+                torch.is_tensor(v) and v.layout == torch.strided for v in own.values()
+            )
+            inputs |= {("column", name): value for name, value in own.items() if replayed}
+        run = partial(self._run, request, batch, weight)
+        if replayed and joint.vectorised:
+            asked = request.gradient, request.parameters, request.rows, request.record is None
+            key = asked, weight, batch.size, weight is None and batch.rows.start  # type: ignore[union-attr]
+            piece = self._replayer(run, inputs, request.record, key, self._patience(padded))
+        else:
+            piece = self._replayer.run(run, inputs, request.record)
+        return piece if padded == count else {part: value[:count] for part, value in piece.items()}
 
     def _run(
-        self, request: Request, batch: Batch, weight: float, inputs: Results, random: torch.Generator | None
+        self,
+        request: Request,
+        batch: Batch,
+        weight: float | None,
+        inputs: Results,
+        random: torch.Generator | None,
     ) -> Results:
         """The model itself. All that differs from call to call comes in through ``inputs``."""
-        layout, joint = self.layout, self.joint
+        layout, sites, batch = self.layout, self.joint.sites, copy.copy(batch)
+        batch |= {name: inputs["column", name] for name in batch if ("column", name) in inputs}
+        if weight is not None and taping():
+            del batch.rows  # a model that asks which rows these are cannot be replayed on others
+        weight = weight or 1.0
+        share = weight * batch.size / len(self.data)  # of the terms that all chunks have in common
         leaf = inputs.get("nudges", inputs["points"]).requires_grad_(request.gradient)
-        labels = {name: inputs["labels", name] for name in joint.sites if ("labels", name) in inputs}
-        pulls, joint.pulls = (
-            joint.pulls,
-            {
-                name: Pull(
-                    inputs["precision", name],
-                    inputs["shift", name],
-                    {k: inputs["link", name, k] for k in pull.links},
-                )
-                for name, pull in joint.pulls.items()
-            },
-        )
+        labels = {name: inputs["labels", name] for name in sites if ("labels", name) in inputs}
 
-        def unpacked(vectors: Tensor) -> Values:
+        def split(vectors: Tensor) -> tuple[Tensor, Tensor]:
             if not layout.locals:
-                return layout.unpack(vectors, vectors)
+                return vectors, vectors
             shared, local = vectors.split([layout.shared, batch.size * layout.width], 1)
-            return layout.unpack(shared, local.unflatten(1, (batch.size, layout.width)))
+            return shared, local.unflatten(1, (batch.size, layout.width))
 
-        try:
-            with warnings.catch_warnings(), torch.set_grad_enabled(request.gradient):
-                warnings.filterwarnings(
-                    "ignore", "There is a performance drop|.*requires_grad=True to a scalar"
-                )
-                nudges = unpacked(leaf) if "nudges" in inputs else {}
-                terms = joint(unpacked(inputs["points"]) | labels, batch, nudges=nudges, record=random)
-                rows = terms.likelihood + terms.local_prior if layout.locals or labels else terms.likelihood
-                share = weight * batch.size / len(self.data)  # of the terms that all chunks have in common
-                prior = _times(share, terms.prior)
-                likelihood = _times(share, terms.factors) + _times(weight, rows.sum(1))
-                total = (prior + likelihood).sum()
-        finally:
-            joint.pulls = pulls
-        found: Results = {Part("prior"): prior, Part("likelihood"): likelihood}
+        with self._pulled(inputs), warnings.catch_warnings(), torch.set_grad_enabled(request.gradient):
+            warnings.filterwarnings("ignore", "There is a performance drop|.*requires_grad=True to a scalar")
+            nudges = layout.unpack(*split(leaf)) if "nudges" in inputs else {}
+            terms = self.joint(
+                layout.unpack(*split(inputs["points"])) | labels, batch, nudges=nudges, record=random
+            )
+            rows = terms.likelihood + terms.local_prior if layout.locals or labels else terms.likelihood
+            prior, likelihood = share * terms.prior, share * terms.factors + weight * rows.sum(1)
+            total = (prior + likelihood).sum()
+        piece: Results = {Part("prior"): prior, Part("likelihood"): likelihood}
         if total.requires_grad:
-            parameters = self.parameters if request.parameters else []
-            gradient, *others = gradients(total, [leaf, *parameters])
-            found[Part("gradient")] = gradient[:, : layout.shared]
-            if layout.locals:
-                found[Part("gradient", local=True)] = gradient[:, layout.shared :].unflatten(
-                    1, (batch.size, -1)
-                )
-            found |= {Part("parameters", index): value for index, value in enumerate(others)}
+            gradient, *others = gradients(total, [leaf, *(self.parameters if request.parameters else ())])
+            piece[Part("gradient")], local = split(gradient)
+            piece |= {Part("gradient", local=True): local} if layout.locals else {}
+            piece |= {Part("parameters", index): value for index, value in enumerate(others)}
         if request.rows:
-            found[Part("rows", local=True)] = _times(weight, rows)
+            piece[Part("rows", local=True)] = weight * rows
         for kind, values in (("values", terms.values), ("placed", terms.placed)):
-            found |= {Part(kind, name, joint.sites[name].local): value for name, value in values.items()}
-        return found
+            piece |= {Part(kind, name, sites[name].local): value for name, value in values.items()}
+        return piece
+
+    @contextmanager
+    def _pulled(self, inputs: Results) -> Iterator[None]:
+        """The joint takes its pulls from ``inputs``, so that a recording outlasts a re-centring."""
+        pulls = self.joint.pulls
+        self.joint.pulls = {
+            k: Pull(inputs["precision", k], inputs["shift", k], {j: inputs["link", k, j] for j in pull.links})
+            for k, pull in pulls.items()
+        }
+        try:
+            yield
+        finally:
+            self.joint.pulls = pulls
+
+    def _context(self) -> list[object]:
+        """All else that the joint and the model hold: a recording lasts while these are the same objects."""
+        held = [value for name, value in vars(self.joint).items() if name != "pulls"]
+        held += self.joint.sites.values()
+        for module in self._modules:
+            held += [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]
+        return held
+
+    def _patience(self, draws: int) -> float:
+        """The calls after which replays would have saved what a recording costs."""
+        overhead = self._operations * SECONDS_AN_OPERATION["run"]
+        arithmetic = draws * self.elements * SECONDS_AN_ELEMENT["cpu"] * self.batch_size / len(self.data)
+        return RUNS_A_RECORDING * (overhead + arithmetic) / (overhead + ARITHMETIC_SAVED * arithmetic)
 
     def _evaluation(self, totals: Results, points: Tensor, request: Request) -> Evaluation:
         count, layout = len(points), self.layout
@@ -258,57 +290,7 @@ class Target:
         return result
 
 
-class Part(NamedTuple):
-    """Names a result of one run of the model. A ``local`` one has the batch's rows on its second axis."""
-
-    kind: str
-    name: Any = None
-    local: bool = False
-
-
-class _Sums:
-    """Puts together the results for blocks of draws on chunks of rows."""
-
-    def __init__(self, draws: int, rows: int) -> None:
-        self.draws, self.rows = draws, rows
-        self.totals: Results = {}
-
-    def add(self, found: Results, draws: slice, batch: Batch) -> None:
-        if not self.totals and draws.stop - draws.start == self.draws and batch.size == self.rows:
-            self.totals = found
-            return
-        for part, value in found.items():
-            if part.kind == "parameters":
-                self.totals[part] = value + self.totals.get(part, 0)
-                continue
-            if part not in self.totals:
-                shape = (self.rows, *value.shape[2:]) if part.local else value.shape[1:]
-                self.totals[part] = value.new_zeros((self.draws, *shape))
-            if part.local:
-                self.totals[part][draws, batch.rows] = value
-            elif part.kind in ("values", "placed"):
-                self.totals[part][draws] = value
-            else:
-                self.totals[part][draws] += value
-
-
-def _times(weight: float, term: Tensor) -> Tensor:
-    return term if weight == 1 else weight * term
-
-
-def _pieces(
-    evaluate: Callable[[slice], Results], draws: slice, isolate: bool
-) -> Iterator[tuple[slice, Results]]:
-    """Results for these draws. Far from the posterior a model may raise, as a Cholesky factorisation does."""
-    try:
-        found = evaluate(draws)
-    except InputError:
-        raise
-    except (torch.linalg.LinAlgError, ValueError, ArithmeticError):
-        middle = (draws.start + draws.stop) // 2
-        if isolate and middle > draws.start:
-            yield from _pieces(evaluate, slice(draws.start, middle), isolate)
-            yield from _pieces(evaluate, slice(middle, draws.stop), isolate)
-            return
-        found = {Part("likelihood"): torch.full((draws.stop - draws.start,), math.nan)}
-    yield draws, found
+def _round_up(count: int) -> int:
+    """To 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    step = 1 << max(0, count.bit_length() - 2)
+    return -(-count // step) * step

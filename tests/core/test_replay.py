@@ -28,7 +28,7 @@ DATA = {"x": RANDOM.normal(size=24), "g": np.arange(24) % 5, "y": RANDOM.normal(
 
 @pytest.fixture(autouse=True)
 def _impatient(monkeypatch):
-    monkeypatch.setattr(targets, "PATIENCE", 1)
+    monkeypatch.setattr(targets, "RUNS_A_RECORDING", 0)
 
 
 def target_of(function, batch_size=None, summed=True):
@@ -42,7 +42,7 @@ def target_of(function, batch_size=None, summed=True):
     return target
 
 
-def evaluated(target, seed, draws=4, record=False, nudge=False, scale=0.5, **asked):
+def evaluated(target, seed, draws=4, record=False, nudge=False, scale=0.5, minibatch=0, **asked):
     """Every tensor of one evaluation, and the state in which it leaves the random stream."""
     random = generator(seed)
     points, nudges = scale * torch.randn(2, draws, target.layout.size, generator=random)
@@ -52,7 +52,9 @@ def evaluated(target, seed, draws=4, record=False, nudge=False, scale=0.5, **ask
     }
     target.joint.model.zero_grad()
     request = Request(record=random if record else None, nudges=nudges if nudge else None, **asked)
-    found = vars(target(points, labels, request))
+    found = vars(
+        target(points, labels, request, target.data.minibatch(seed, minibatch, 0) if minibatch else None)
+    )
     return {**found, "random": random.get_state(), "grads": [p.grad for p in target.parameters]}
 
 
@@ -60,7 +62,7 @@ def replays(target, seeds=range(6), **asked):
     """Whether the last evaluation did without the model. Each must equal that of a target with no history."""
     for seed in seeds:
         fresh = Target(target.joint, target.data, target.summed, target.batch_size)
-        fresh._recordable = False
+        fresh._replayable = False
         expected, before = evaluated(fresh, seed, **asked), len(target.runs)
         torch.testing.assert_close(evaluated(target, seed, **asked), expected, rtol=0, atol=0, equal_nan=True)
     return len(target.runs) == before
@@ -161,6 +163,36 @@ def test_a_recording_follows_the_parameters():
     assert replays(target, gradient=True, parameters=True)
 
 
+def test_a_recording_follows_the_attributes_of_a_module():
+    class Tempered(nn.Module):
+        temperature = 1.0
+
+        def forward(self, latent, batch):
+            return D.Normal(latent("m", D.Normal(0.0, 1.0)), self.temperature if self.training else 5.0)
+
+    target = target_of(model := Tempered())
+    for change in (lambda: None, lambda: setattr(model, "temperature", 2.0), model.eval):
+        change()
+        assert replays(target)
+
+
+def test_minibatches_are_replayed_unless_the_model_asks_for_their_rows():
+    assert replays(target_of(Network()), gradient=True, parameters=True, minibatch=8)
+    assert replays(target_of(hierarchy), gradient=True, minibatch=8)
+    x = torch.tensor(DATA["x"])
+    by_position = target_of(
+        lambda latent, batch: D.Normal(latent("b", D.Normal(0.0, 1.0)) * x[batch.rows], 1.0)
+    )
+    assert not replays(by_position, gradient=True, minibatch=8)
+
+
+def test_padding_lets_nearby_numbers_of_draws_share_a_recording():
+    target, asked = target_of(with_locals), {"gradient": True, "record": True}
+    assert replays(target, draws=23, padded=True, **asked)
+    assert replays(target, [7], draws=17, padded=True, **asked)
+    torch.testing.assert_close(*(evaluated(target, 0, 17, padded=p, **asked) for p in (True, False)))
+
+
 def test_a_tensor_changed_in_place_is_noticed():
     scale = torch.ones(())
     target = target_of(lambda latent, batch: D.Normal(latent("m", D.Normal(0.0, 1.0)), scale.sqrt()))
@@ -216,7 +248,7 @@ def test_a_model_that_catches_an_error_gets_to_catch_it():
     target = target_of(careful)
     assert replays(target)
     assert not replays(target, scale=30.0)
-    assert replays(target_of(careful), [0, 1, 2], scale=30.0) is False
+    assert not replays(target_of(careful), scale=30.0)
 
 
 def calls_of(function, count=6, size=3, player=None):
@@ -292,6 +324,7 @@ STEPS = [
     lambda a, b: torch.eye(3) + 2,
     lambda a, b: (a @ b).cos(),
     lambda a, b: a[:, [2, 0, 2]],
+    lambda a, b: a[[-1, 0, 0]] / torch.ones_like(b),
     lambda a, b: a.sum(0) - b.logsumexp(1, keepdim=True),
     lambda a, b: a.where(b > 0, -math.pi),
     lambda a, b: a.sort(1).values,

@@ -12,6 +12,15 @@ from torch import Tensor
 from bbvi.core.replay.kernels import bind
 from bbvi.core.replay.tape import Step, Tape, View, views
 
+aten = torch.ops.aten
+# The value that makes each of these do nothing, and the places in which it may stand.
+NEUTRAL = {
+    aten.add: (0, (1, 0)),
+    aten.sub: (0, (1,)),
+    aten.mul: (1, (1, 0)),
+    aten.div: (1, (1,)),
+    aten.pow: (1, (1,)),
+}
 Scratch = dict[int, list[torch.UntypedStorage]]  # by size; programs run one at a time, so they share it
 
 
@@ -33,8 +42,7 @@ class Program:
                 return self.random if isinstance(value, torch.Generator) else value
             if value not in tensors:
                 storage = memory[value.storage] if value.storage in memory else tape.storages[value.storage]
-                tensor = torch.empty(0, dtype=value.dtype).set_(storage, *value[2:5])
-                tensors[value] = tensor.conj() if value.conjugate else tensor
+                tensors[value] = value.on(storage)
             return tensors[value]
 
         self.calls: list[Callable[[], Any]] = []
@@ -69,7 +77,7 @@ class Program:
 
 
 def _without_repeats(tape: Tape) -> tuple[list[Step], dict[int, int]]:
-    """The steps less those that repeat an earlier one, and the storage that stands in for each of theirs."""
+    """The steps less those that repeat or copy, and the storage that stands in for each of theirs."""
     writers = Counter(key for step in tape.steps for key in step.writes)
     mutated = {key for key, count in writers.items() if count > 1}
     steps, same, seen = [], dict[int, int](), dict[Any, Step]()
@@ -80,6 +88,9 @@ def _without_repeats(tape: Tape) -> tuple[list[Step], dict[int, int]]:
             step = step._replace(args=_renamed(step.args, same), kwargs=named, reads=reads)
         pure = torch.Tag.nondeterministic_seeded not in step.kernel.tags
         if step.results and pure and mutated.isdisjoint(step.reads + step.writes):
+            if (operand := _unchanged(tape, step)) is not None:
+                same[step.writes[0]] = operand.storage
+                continue
             # Numbers go by their text, since 1 == 1.0 and 0.0 == -0.0.
             args = tuple(arg if isinstance(arg, tuple) else repr(arg) for arg in step.args)
             first = seen.setdefault((step.kernel, args, *step.kwargs.items()), step)
@@ -88,6 +99,21 @@ def _without_repeats(tape: Tape) -> tuple[list[Step], dict[int, int]]:
                 continue
         steps.append(step)
     return steps, same
+
+
+def _unchanged(tape: Tape, step: Step) -> View | None:
+    """The operand that a step merely copies, as x * 1 does, if the copy lies in memory as it does."""
+    neutral, sides = NEUTRAL.get(step.kernel.overloadpacket, (0, ()))
+    if step.kwargs or len(step.args) != 2 or (result := step.results[0]) is None:
+        return None
+    for side in sides:
+        other, operand = step.args[side], step.args[1 - side]
+        if isinstance(operand, View) and operand[1:] == result[1:]:
+            if not isinstance(other, View):
+                return operand if other == neutral else None
+            if other.storage not in tape.varying and other.on(tape.storages[other.storage]).eq(neutral).all():
+                return operand
+    return None
 
 
 def _renamed(value: Any, same: dict[int, int]) -> Any:

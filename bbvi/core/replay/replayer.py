@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -34,18 +35,24 @@ class Entry:
 
 
 class Replayer:
-    """Calls a function, or a recording of it that has given the very same results on other inputs.
+    """Calls a function, or a recording of it that has given the very same results on other inputs."""
 
-    Args:
-        state: Tensors that the function reads beside its inputs, and that may change between calls.
-    """
-
-    def __init__(self, state: Sequence[Tensor] = ()) -> None:
-        self.state = state
+    def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}
         self._scratch: Scratch = {}
+        self._context: list[object] = []
+        self._state: list[Tensor] = []
         self._addresses: list[int] = []
         self._reluctance = 1  # doubles whenever the recordings outgrow their room
+
+    def depend_on(self, context: list[object]) -> None:
+        """Forget all if any of these objects is new. The parameters among them may change in place."""
+        same = len(context) == len(self._context) and all(map(operator.is_, context, self._context))
+        if not same or [tensor.data_ptr() for tensor in self._state] != self._addresses:
+            self._forget()
+            self._context = context
+            self._state = [value for value in context if isinstance(value, torch.nn.Parameter)]
+            self._addresses = [tensor.data_ptr() for tensor in self._state]
 
     def __call__(
         self,
@@ -64,9 +71,6 @@ class Replayer:
             key: Stands for all else that decides what it does.
             patience: The number of calls of this kind after which a recording is likely to pay.
         """
-        if (addresses := [tensor.data_ptr() for tensor in self.state]) != self._addresses:
-            self._forget()
-            self._addresses = addresses
         key = key, *[(name, tensor.shape, tensor.dtype) for name, tensor in inputs.items()]
         if (entry := self.entries.get(key)) is None:
             if len(self.entries) >= MOST_KEYS:
@@ -103,9 +107,9 @@ class Replayer:
     ) -> None:
         own = _fresh(inputs)
         try:
-            tape = Tape([*own.values(), *self.state], random, MOST_BYTES)
+            tape = Tape([*own.values(), *self._state], random, MOST_BYTES)
             given = [tape.view(tensor) for tensor in own.values()]
-            with tape, Exports(tape) if self.state else nullcontext():
+            with tape, Exports(tape) if self._state else nullcontext():
                 results = function(own, random)
             if tape.refusal:
                 raise tape.refusal

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 aten = torch.ops.aten
 # These take a tensor's values into Python without calling a kernel.
 EXPORTS = frozenset(["tolist", "numpy", "__array__", "__dlpack__", "data_ptr", "tensor", "as_tensor"])
+SHAPED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full)
 
 
 class Unrecordable(Exception):
@@ -31,6 +32,10 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     conjugate: bool = False
+
+    def on(self, storage: torch.UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype).set_(storage, self.offset, self.shape, self.stride)
+        return tensor.conj() if self.conjugate else tensor
 
 
 class Step(NamedTuple):
@@ -94,6 +99,8 @@ class Tape(TorchDispatchMode):
             raise Unrecordable("It changes a tensor that it did not make.")
         if traits.random and not any(self._is_own(value) for value in (*args, *kwargs.values())):
             raise Unrecordable("It is random.")
+        if traits.only_shape:
+            reads = []
         result = kernel(*args, **kwargs)
         parts = result if isinstance(result, tuple | list) else () if result is None else (result,)
         varies = traits.random or not self.varying.isdisjoint(reads)
@@ -149,10 +156,13 @@ class Exports(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def taping() -> bool:
+    return isinstance(_get_current_dispatch_mode(), Tape)
+
+
 def gradients(total: Tensor, leaves: list[Tensor]) -> tuple[Tensor, ...]:
     """Some formulas, such as `cumprod`'s, take another route when watched, so a tape sees each whole."""
-    taped = isinstance(_get_current_dispatch_mode(), Tape)
-    with torch._C._AutoDispatchBelowAutograd() if taped else nullcontext():
+    with torch._C._AutoDispatchBelowAutograd() if taping() else nullcontext():
         return torch.autograd.grad(total, leaves, materialize_grads=True)
 
 
@@ -166,6 +176,7 @@ def views(value: Any) -> Iterator[View]:
 
 class _Traits(NamedTuple):
     only_view: bool
+    only_shape: bool  # it takes nothing else from its tensor
     changes: list[tuple[int, str]]  # the arguments that it writes to
     random: bool
     sized_by_values: bool
@@ -178,6 +189,7 @@ def _traits(kernel: OpOverload) -> _Traits:
         (kernel.is_view and not may_copy)
         or torch.Tag.inplace_view in kernel.tags
         or kernel in (aten._unsafe_view.default, aten.is_same_size.default),
+        kernel.overloadpacket in SHAPED_LIKE,
         [
             (i, a.name)
             for i, a in enumerate(kernel._schema.arguments)
