@@ -102,6 +102,10 @@ def correlated(latent, batch):
     return D.StudentT(4.0, pair[:, 0] + pair[:, 1] * batch["x"], pair[:, 2].exp())
 
 
+def linear(latent, batch):
+    return D.Normal(latent("w", D.Normal(torch.zeros(24, 24), 1.0)) @ batch["x"], 1.0)
+
+
 def spectral(latent, batch):
     return D.Normal(torch.fft.irfft(torch.fft.rfft(latent("f", D.Normal(torch.zeros(24), 1.0))) * 0.5j), 1.0)
 
@@ -115,7 +119,9 @@ class Network(nn.Module):
         return D.Normal(self.layer(batch["x"][:, None]).tanh()[:, 0] * latent("b", D.Normal(0.0, 1.0)), 1.0)
 
 
-@pytest.mark.parametrize("model", [hierarchy, with_locals, mixture, recursion, process, correlated, spectral])
+@pytest.mark.parametrize(
+    "model", [hierarchy, with_locals, mixture, recursion, process, correlated, linear, spectral]
+)
 def test_every_kind_of_request_is_replayed_exactly(model):
     target = target_of(model)
     assert replays(target, range(4), gradient=True)

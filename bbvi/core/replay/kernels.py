@@ -95,6 +95,11 @@ def _index_put(
     return [partial(result.copy_, base), partial(result.index_add_, *along)]
 
 
+def _outer(result: Tensor, first: Tensor, second: Tensor) -> Calls:
+    """autograd calls it by an older name, whose `out=` warns."""
+    return [partial(torch.outer, first, second, out=result)]
+
+
 def _clone(result: Tensor, source: Tensor) -> Calls:
     return [partial(result.copy_, source)]
 
@@ -110,6 +115,7 @@ def _select_backward(result: Tensor, gradient: Tensor, shape: Any, axis: int, in
 _SHORTCUTS: dict[OpOverload, Callable[..., Calls]] = {
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
+    aten.ger.default: _outer,
     aten.clone.default: _clone,
     aten._to_copy.default: _clone,
     aten.slice_backward.default: _slice_backward,
