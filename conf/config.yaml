@@ -42,3 +42,5 @@ checkpoint:
   every_steps: null
 resume: null
 report: true
+store_data: null # whether posterior.nc holds the observed values; by default, only those of a single column
+optimized_metric: auto # what a sweeper gets: a figure of metrics.json, or a list of them

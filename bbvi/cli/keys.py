@@ -1,14 +1,14 @@
-"""A config as keywords. Every key is used or refused; nothing here needs torch but the user's own code."""
+"""A config as keywords. Every key is used or refused, and nothing here needs torch."""
 
 from __future__ import annotations
 
 import difflib
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
-from bbvi.cli import sources
-from bbvi.cli.app import Config
+from omegaconf import OmegaConf
+
+from bbvi.cli.arguments import CONF
 from bbvi.errors import InputError
 from bbvi.settings import READING
 
@@ -25,16 +25,17 @@ SETTINGS = (
     "draws",
 )
 FIT_KEYWORDS = {
-    **{key: key for key in (*SETTINGS, "resume", "report")},
+    **{key: key for key in (*SETTINGS, "resume", "report", "store_data")},
     **{f"{group}.name": group for group in ("inference", "family", "estimator", "objective")},
     **{f"data.{key}": key for key in (*READING, "validation")},
     "family.rank": "rank",
     "checkpoint.every_steps": "checkpoint_every_steps",
 }
-CODE_KEYS = ("model.source", "model.decoder", "likelihood.source", "likelihood.columns", "family.source")
+LIKELIHOOD_KEYS = ("likelihood.name", "likelihood.source", "likelihood.columns")
 MODEL_KEYS = {"columns": "data.columns", "text": "data.text", "likelihood": "likelihood"}
 ELSEWHERE = {"data": "data.path", "output_dir": "hydra.run.dir", "devices": "trainer.devices"}
-Keys = dict[str, Any]
+Config = dict[str, Any]  # nested, as in the YAML
+Keys = dict[str, Any]  # by ``section.key``
 
 
 def flatten(config: Config, known: Collection[str], open_sections: Collection[str] = ()) -> Keys:
@@ -54,6 +55,14 @@ def flatten(config: Config, known: Collection[str], open_sections: Collection[st
     return keys
 
 
+def nested(keys: Keys) -> Config:
+    config: Config = {}
+    for key, value in keys.items():
+        name, _, inner = key.partition(".")
+        config[name] = {**config.get(name, {}), inner: value} if inner else value
+    return config
+
+
 def section(keys: Keys, name: str) -> Keys:
     return {key.partition(".")[2]: value for key, value in keys.items() if key.startswith(f"{name}.")}
 
@@ -67,43 +76,21 @@ def suggest(key: str, known: Collection[str]) -> str:
     return f"Did you mean {' or '.join(similar)}?" if similar else "See --help."
 
 
-def construct(kind: Callable[..., Any], arguments: Keys, title: str) -> Any:
-    """``kind(**arguments)``, with a mistake named by its key on the command line."""
-    parameters = inspect.signature(kind).parameters
-    known = [MODEL_KEYS.get(name, f"model.{name}") for name in parameters]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in arguments.keys() - parameters.keys():
-            key = MODEL_KEYS.get(name, f"model.{name}")
-            raise InputError(f"{key} does not apply to {title}, which takes {', '.join(known) or 'no keys'}.")
-    for key, (name, parameter) in zip(known, parameters.items(), strict=True):
-        variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        if parameter.default is parameter.empty and not variadic and name not in arguments:
-            raise InputError(f"{title} needs {key}.")
-    return kind(**arguments)
+def has_code(keys: Keys, group: str) -> bool:
+    return f"{group}.source" in keys or f"{group}._target_" in keys
 
 
-def custom_code(keys: Keys) -> Keys:
-    """The objects that the ``*.source`` keys and ``model.decoder`` name, under their keywords."""
-    named = {
-        "model": "model.source",
-        "likelihood": "likelihood.source",
-        "encoder": "family.source",
-        "decoder": "model.decoder",
-    }
-    code = {name: sources.load(key, keys[key]) for name, key in named.items() if key in keys}
-    if "likelihood.columns" in keys:
-        if "likelihood" not in code:
-            raise InputError("likelihood.columns needs likelihood=custom and likelihood.source=file.py:name.")
-        columns = keys["likelihood.columns"]
-        code["likelihood"].columns = [str(c) for c in (columns if isinstance(columns, list) else [columns])]
-    return code
+def with_code(config: Config, groups: Collection[str]) -> list[str]:
+    """The groups that name the user's code, and so may have any keys."""
+    return [
+        group
+        for group in groups
+        if has_code(flatten({group: config.get(group, {})}, [group], [group]), group)
+    ]
 
 
-def instance(model: Any, arguments: Keys, seed: int) -> Any:
-    """The user's model: a class is built from the other ``model.*`` keys."""
-    if not isinstance(model, type):
-        return construct(lambda: model, arguments, "a custom function")
-    from bbvi.torch_state import seeded
-
-    with seeded(seed):
-        return construct(model, arguments, model.__name__)
+def packaged(group: str, option: str) -> Config:
+    """The keys and defaults of one of bbvi's own options."""
+    file = CONF / group / f"{option}.yaml"
+    content: Any = OmegaConf.to_container(OmegaConf.load(file)) if file.is_file() else {}
+    return content

@@ -5,8 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bbvi.cli import app
-from bbvi.cli.keys import CODE_KEYS, Keys, custom_code, flatten, instance, section
+from omegaconf import DictConfig
+
+from bbvi.cli import app, parts
+from bbvi.cli.keys import LIKELIHOOD_KEYS, Keys, flatten, has_code, section, with_code
+from bbvi.cli.model import constructor_keywords
 from bbvi.errors import InputError
 from bbvi.settings import READING
 
@@ -14,38 +17,60 @@ if TYPE_CHECKING:
     from bbvi.results.posterior import Posterior
 
 REPEATED = ("model.name", "model.observed", "likelihood.name", "family.name")  # typed beside the sources
-KNOWN = ("run", "data.path", *(f"data.{key}" for key in READING), *CODE_KEYS, *REPEATED)
+KNOWN = (
+    "run",
+    "data.path",
+    *(f"data.{key}" for key in READING),
+    *LIKELIHOOD_KEYS,
+    "family.source",
+    *REPEATED,
+)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    app.launch("predict", predict, arguments)
+    app.launch("predict", predict, arguments, app.Guard())
 
 
-def predict(config: app.Config, output_dir: Path) -> None:
-    keys = flatten(config, KNOWN, ["model"])
+def predict(composed: DictConfig) -> None:
+    config = app.resolved(composed)
+    keys = flatten(config, KNOWN, ["model", *with_code(config, ["family"])])
     if not {"run", "data.path"} <= keys.keys():
         raise InputError("Give run=RUN_DIR and data.path=FILE.")
     repeated = {key: str(keys.pop(key)) for key in REPEATED if key in keys}
-    arguments = {k: v for k, v in section(keys, "model").items() if f"model.{k}" not in CODE_KEYS}
-    if arguments and "model.source" not in keys:
-        raise InputError(f"model.{next(iter(arguments))} does not apply: the run has its own settings.")
+    idle = [name for name in section(keys, "model") if name != "decoder"]
+    if idle and not has_code(keys, "model"):
+        raise InputError(f"model.{idle[0]} does not apply: the run has its own settings.")
 
     import bbvi
     from bbvi.data.usage import describe_rows
     from bbvi.training import results
-    from bbvi.training.folder import Folder
 
-    code = custom_code(keys)
-    if "model" in code:
-        code["model"] = instance(code["model"], arguments, 0)
-    posterior = bbvi.load(str(keys["run"]), **code)
+    run = app.from_start(keys["run"])
+    code = _code(keys, run)
+    posterior = bbvi.load(run, **code)
     _check_repeated(repeated, posterior, code)
     reading = section(keys, "data")
-    folder = Folder(output_dir)
+    folder = app.output_folder()
     with folder.claimed():
-        rows = posterior.new_rows(str(reading.pop("path")), **reading)
+        rows = posterior.new_rows(app.from_start(reading.pop("path")), **reading)
         results.write_table(folder, "rows.csv", posterior.row_frames(rows))
     print(results.printable("\n".join([*describe_rows(rows), f"Results: {Path(folder.shown, 'rows.csv')}"])))
+
+
+def _code(keys: Keys, run: str) -> Keys:
+    """The user's code, built as it was for the run."""
+    from bbvi.training import checkpoint
+
+    if not any(key.startswith(("model.", "likelihood.", "family.")) for key in keys):
+        return {}
+    seed = parts.seed_of(checkpoint.read(run))
+    keys = parts.built(keys, seed)
+    code = parts.model_code(keys)
+    if has_code(keys, "model"):
+        code = {
+            "model": parts.instance(parts.code_of(keys, "model"), constructor_keywords(keys) | code, seed)
+        }
+    return code | parts.family_code(keys, seed)
 
 
 def _check_repeated(repeated: Keys, posterior: Posterior, code: Keys) -> None:

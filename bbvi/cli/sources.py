@@ -13,17 +13,15 @@ from bbvi.errors import InputError
 _FILES: set[str] = set()  # those run so far, whose lines are the ones to blame
 
 
-def load(key: str, source: Any) -> Any:
-    """Run the file afresh, so that each run of a sweep starts from untrained networks."""
+def load(key: str, source: Any, start: str) -> Any:
+    """Run the file, found from ``start``, afresh: each run of a sweep then has untrained networks."""
     file, _, name = str(source).rpartition(":")
     if not (file and name.isidentifier()):
         raise InputError(f"{key} must look like file.py:name, not {source!r}.")
-    path = Path(file).expanduser().absolute()
+    path = Path(start, Path(file).expanduser())
     if not path.is_file():
         raise InputError(f"{key}: there is no file {file!r}.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for its own imports
-    _FILES.add(str(path))
+    _admit(path)
     import torch
 
     with torch.random.fork_rng([]):  # a network built on import starts the same in every run
@@ -33,6 +31,19 @@ def load(key: str, source: Any) -> Any:
         own = [k for k, v in names.items() if getattr(v, "__module__", "").startswith("bbvi_source_")]
         raise InputError(f"{key}: {file} has no function, class or network {name!r}; it defines {own}.")
     return names[name]
+
+
+def make_importable(target: str, start: str) -> None:
+    """Let ``_target_: my.Net`` find ``my.py`` in ``start``, which an installed command does not search."""
+    top = Path(start, target.partition(".")[0])
+    if top.is_dir() or top.with_suffix(".py").is_file():
+        _admit(top.with_suffix(".py"))
+
+
+def _admit(file: Path) -> None:
+    _FILES.add(str(file))
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # for its own imports too
 
 
 def locate(error: BaseException | None) -> str | None:

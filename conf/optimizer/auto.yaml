@@ -1,1 +1,1 @@
-_target_: null # bbvi picks the update; or name any torch optimiser, such as torch.optim.NAdam
+_target_: null # bbvi picks the update; or name any optimiser, such as torch.optim.NAdam

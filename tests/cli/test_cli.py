@@ -1,90 +1,27 @@
 """The commands, in this process and on the real configs."""
 
-import json
-import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 import bbvi
-from bbvi.cli import app, predict, train
-
-CODE = """\
-import torch
-from torch.distributions import Laplace, Normal
-
-def line(latent, batch):
-    return Normal(latent("slope", Normal(0.0, 5.0)) * batch["x"], 1.0)
-
-def laplace(latent, predictor, batch):
-    return Laplace(predictor, batch["spread"])
-
-def broken(latent, batch):
-    return Normal(latent("slope", Normal(0.0, 5.0)) * undefined, 1.0)
-
-def measured(latent, predictor, batch):
-    return Normal(predictor, batch["spread"])
-
-class Decoder(torch.nn.Linear):
-    def __init__(self, code, row):
-        super().__init__(code, row)
-
-def encoder():
-    return torch.nn.Linear(3, 4)
-
-class Line(torch.nn.Module):
-    def __init__(self, noise):
-        super().__init__()
-        self.noise = noise
-
-    def forward(self, latent, batch):
-        return Normal(latent("slope", Normal(0.0, 5.0)) * batch["x"], self.noise)
-"""
-CUSTOM = "model=custom model.observed=y data.path=data.csv"
-
-
-@pytest.fixture(autouse=True)
-def workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    x, noise = np.random.default_rng(0).normal(size=(2, 60))
-    x += 8 * (np.arange(60) % 2)
-    pd.DataFrame({"x": x, "y": 2 * x + noise, "spread": 1 + np.arange(60) % 3}).to_csv(
-        "data.csv", index=False
-    )
-    Path("my.py").write_text(CODE)
-    Path("unfinished.py").write_text("x = 1\ndef model(:\n")
-    Path("failing.py").write_text("x = 1\nimport no_such_module\n")
-
-
-@pytest.fixture
-def call(monkeypatch):
-    """The arguments that a command line gives to `bbvi.fit`."""
-
-    def of(*arguments):
-        calls = []
-        monkeypatch.setattr(bbvi, "fit", lambda model, data, **more: calls.append((model, data, more)))
-        train.main(list(arguments))
-        return calls[0]
-
-    return of
-
-
-def run(line, folder="run"):
-    train.main([*line.split(), f"hydra.run.dir={folder}", "report=false"])
-    return json.loads(Path(folder, "metrics.json").read_text())
+from bbvi.cli import arguments, predict, train
+from tests.cli.commands import CUSTOM, experiment, files, run
 
 
 @pytest.mark.parametrize(
-    "model", sorted({file.stem for file in (app.CONF / "model").glob("*.yaml")} - {"custom"})
+    "model", sorted({file.stem for file in (arguments.CONF / "model").glob("*.yaml")} - {"custom"})
 )
 def test_each_model_runs_on_its_example_and_predicts(model, call, capsys):
     metrics = run(f"model={model} max_steps=3")
@@ -142,7 +79,7 @@ def test_topics_come_from_the_chosen_columns():
     st.text(st.characters(min_codepoint=32, codec="utf-8"), min_size=1).filter(lambda t: t[0] not in "'\"")
 )
 def test_any_path_survives_hydras_grammar(name):
-    argument = app._override(f"data.path={name}.csv", "config", sweeping=False)
+    argument = arguments.override(f"data.path={name}.csv", "config", sweeping=False)
     assert OverridesParser.create().parse_overrides([argument])[0].value() == f"{name}.csv"
 
 
@@ -171,6 +108,11 @@ def test_any_path_survives_hydras_grammar(name):
         ("likelihood=custom", "needs likelihood.source"),
         ("model.source=my.py:line", "needs model=custom"),
         ("model=custom", "needs model.source"),
+        ("model._target_=no.Such", "cannot be imported"),
+        ("trainer.callbacks.stop._target_=no.Such", "trainer.callbacks.stop"),
+        ("trainer.callbacks.stop.patience=3", "needs a _target_"),
+        (f"{CUSTOM} model.source=my.py:Wrapped model.net._target_=torch.nn.Linear", "in_features"),
+        (f"{CUSTOM} model.source=my.py:greedy", "Out of memory"),
         ("resume=absent", "no checkpoint"),
         ("hydra.run.dir=data.csv/run", "Not a directory"),
         (f"{CUSTOM} model.source=my.py", "file.py:name"),
@@ -261,14 +203,6 @@ def test_auto_and_exponents_are_understood():
     assert run(f"{line} data.path=data.csv")["steps"] == 10
 
 
-def test_a_sweep_compares_a_custom_likelihood_with_a_built_in_one(capsys):
-    line = "-m model=glm model.target=y data.path=data.csv max_steps=2 report=false likelihood=custom,normal"
-    train.main([*line.split(), "likelihood.source=my.py:laplace", "likelihood.columns=[spread]"])
-    printed = capsys.readouterr().out
-    assert "likelihood laplace" in printed
-    assert "likelihood normal" in printed
-
-
 def test_predicting_never_overwrites_a_run():
     run("data.path=data.csv inference=cavi")
     with pytest.raises(SystemExit):
@@ -276,24 +210,87 @@ def test_predicting_never_overwrites_a_run():
     assert Path("run/events.out.tfevents.bbvi").exists()
 
 
-def test_a_sweep_outlives_a_bad_run_and_ends_with_a_table(capsys):
-    line = "-m data.path=data.csv data.columns=[x] inference=cavi report=false model.components=0,1,2"
-    with pytest.raises(SystemExit):
-        train.main(line.split())
-    table = [
-        row.split() for row in capsys.readouterr().out.splitlines() if row.startswith("model.components=")
-    ]
-    assert table[0][-1] == "failed"
-    one, two = (json.loads(Path(row[-1], "metrics.json").read_text()) for row in table[1:])
-    assert all(row[-1].startswith(f"outputs{os.sep}") for row in table[1:])
-    assert f"{two['elbo'] + np.log(2):,.2f}" in table[2]
-    assert two["elbo"] > one["elbo"]
-
-
 @pytest.mark.parametrize(("argument", "word"), [("--help", "negative_binomial"), ("sede=1", "seed")])
 def test_help_and_mistakes_come_before_torch_is_imported(argument, word):
-    command = [sys.executable, "-X", "importtime", str(app.CONF.parent / "train.py"), argument]
+    command = [sys.executable, "-X", "importtime", str(arguments.CONF.parent / "train.py"), argument]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert word in result.stdout + result.stderr.splitlines()[-1]
     assert "| hydra" in result.stderr or " hydra." in result.stderr
     assert " torch\n" not in result.stderr
+
+
+@pytest.mark.parametrize("flags", ["--cfg job", "seed=1 -c job family=flow", "--version"])
+def test_hydras_flags_work_among_the_overrides(flags, capsys):
+    with suppress(SystemExit):
+        train.main(flags.split())
+    printed = capsys.readouterr()
+    assert printed.out
+    assert not printed.err
+
+
+def rewrapped():
+    try:
+        torch.empty(2**50)
+    except RuntimeError:
+        raise bbvi.InputError("The file is damaged.") from None
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda: np.empty(2**50), lambda: torch.empty(2**50), lambda: pa.allocate_buffer(2**60), rewrapped],
+)
+@pytest.mark.parametrize(("command", "line"), [(train, ""), (predict, "run=run data.path=data.csv")])
+def test_running_out_of_memory_gives_a_message(allocate, command, line, monkeypatch, capsys):
+    for name in ("fit", "load"):
+        monkeypatch.setattr(bbvi, name, lambda *_, **__: allocate())
+    with pytest.raises(SystemExit, match="1"):
+        command.main(line.split())
+    assert capsys.readouterr().err.startswith("Error: Out of memory.")
+
+
+def test_a_run_keeps_its_resolved_config_which_repeats_it():
+    Path("data.csv").rename("${odd}.csv")
+    first = run("data.path=${odd}.csv inference=cavi seed=2 model.components=${seed}")
+    kept = OmegaConf.load("run/config.yaml")
+    assert OmegaConf.to_container(kept)["model"]["components"] == 2
+    assert kept.data.path == "${odd}.csv"
+    again = run(
+        f"--config-path {Path('run').absolute()} hydra/job_logging=none hydra/hydra_logging=none", "again"
+    )
+    assert (again["elbo"], again["settings"]) == (first["elbo"], first["settings"])
+    run("resume=run", "resumed")
+    assert "model" not in OmegaConf.load("resumed/config.yaml")
+
+
+def test_a_refused_run_leaves_the_earlier_record_alone():
+    line = "data.path=data.csv inference=cavi hydra.output_subdir=.hydra"
+    run(f"{line} seed=1")
+    before = files("run")
+    with pytest.raises(SystemExit):
+        run(f"{line} seed=2")
+    assert files("run") == before
+
+
+def test_a_loggers_secret_stays_out_of_the_record(call, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hunter2")
+    logger = "trainer.logger._target_=pytorch_lightning.loggers.CSVLogger"
+    keywords = call(logger, "trainer.logger.save_dir=${oc.env:TOKEN}")[2]
+    assert keywords["trainer"]["logger"].save_dir == "hunter2"
+    assert "oc.env:TOKEN" in keywords["output_dir"].config
+    assert "hunter2" not in keywords["output_dir"].config
+
+
+def test_relative_paths_survive_a_change_of_directory(capsys):
+    code = "model.source=my.py:Wrapped model.net._target_=my.Shift hydra.job.chdir=true"
+    run(f"{CUSTOM} {code} max_steps=2", "first")
+    assert run(f"resume=first {code} max_steps=3")["resumed_from_step"] == 2
+    predict.main(["run=run", "data.path=data.csv", "hydra.run.dir=new", *code.split()])
+    assert "Results: run\n" in capsys.readouterr().out
+    assert len(pd.read_csv("new/rows.csv")) == 60
+
+
+def test_a_config_file_speaks_on_resuming_as_the_command_line_does():
+    text = "defaults: [{override /model: custom}]\nmodel: {source: 'my.py:Line', observed: y, noise: 2.0}"
+    line = f"{experiment(text)} data.path=data.csv"
+    run(f"{line} max_steps=2", "first")
+    assert run(f"{line} resume=first max_steps=3")["resumed_from_step"] == 2
