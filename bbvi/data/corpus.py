@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import gzip
 import os
 import re
-import zlib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bbvi.data.read import read_table
+from bbvi import memory
+from bbvi.data.read import read_table, reading, suffix_of
+from bbvi.data.readers.text import TextFile
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 
@@ -22,6 +23,7 @@ TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", "")
 LDAC_SUFFIXES = (".ldac", ".lda-c")
 LDAC_LINE = re.compile(r"\s*\d{1,9}(?:\s+\d{1,9}:\d{1,9})*\s*")
 MOST_WORDS = 10_000_000
+TEXT_COPIES = 3  # its lines, the whole, and its documents
 
 
 def read_corpus(source: Any, text: str | None = None, *, strict: bool = True, **options: Any) -> Table:
@@ -34,16 +36,16 @@ def read_corpus(source: Any, text: str | None = None, *, strict: bool = True, **
         return _texts({text or TEXT: source})
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and str(source) else None
     if path is None or (text and strict) or not (path.is_dir() or path.is_file()):
-        return read_table(source, **options)
+        return read_table(source, **options).with_misfits(besides=VOCABULARY)
     files = _text_files(path) if path.is_dir() else []
-    suffix = "/" if path.is_dir() else _suffix(path)
+    suffix = "/" if path.is_dir() else suffix_of(path)
     if not files and suffix not in (*TEXT_SUFFIXES, *LDAC_SUFFIXES):
         if path.is_dir() and not any(path.rglob("*.parquet")):
             raise InputError(f"The folder {str(source)!r} holds no text files (.txt, .md or .rst).")
-        return read_table(source, **options)
+        return read_table(source, **options).with_misfits(besides=VOCABULARY)
     encoding = options.pop("encoding", None)
-    for name in (name for name, value in options.items() if value is not None and name != "missing"):
-        raise InputError(f"data.{name} is for tables; name the column of documents with data.text.")
+    if given := [name for name, value in options.items() if value is not None and name != "missing"]:
+        raise InputError(f"data.{given[0]} is for tables; name the column of documents with data.text.")
     if files:
         names = [file.relative_to(path).as_posix() for file in files]
         return _texts({TEXT: [_read(file, encoding) for file in files], NAME: names})
@@ -64,37 +66,20 @@ def _texts(columns: dict[str, Sequence[str]]) -> Table:
     return table
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
 def _text_files(folder: Path) -> list[Path]:
     """Those in the folder and below it that are not hidden, with 2.txt before 10.txt."""
-    files = (file for file in folder.rglob("*") if _suffix(file) in TEXT_SUFFIXES and file.is_file())
+    files = (file for file in folder.rglob("*") if suffix_of(file) in TEXT_SUFFIXES and file.is_file())
     shown = [
-        f
-        for f in files
-        if not any(part.startswith((".", "_SUCCESS")) for part in f.relative_to(folder).parts)
+        f for f in files if not any(p.startswith((".", "_SUCCESS")) for p in f.relative_to(folder).parts)
     ]
     return sorted(shown, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
 def _read(path: Path, encoding: str | None) -> str:
-    try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-        marked = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else None
-        text = content.decode(marked or encoding or "utf-8").removeprefix("\ufeff")
-    except UnicodeError:
-        reason = f"it is not {encoding or 'UTF-8'} text; set data.encoding, such as data.encoding=cp1252."
-    except LookupError:
-        reason = f"data.encoding={encoding} is unknown; try utf-8, cp1252 or shift_jis."
-    except (OSError, EOFError, zlib.error) as error:
-        reason = f"{getattr(error, 'strerror', None) or error}."
-    else:
-        if "\0" not in text:
-            return text
-        reason = "it is not plain text, or is UTF-16 without a mark (data.encoding=utf-16-le)."
-    raise InputError(f"Cannot read {str(path)!r}: {reason}")
+    with reading(path):
+        file = TextFile(path, encoding)
+        memory.require(TEXT_COPIES * file.size(), "it", "Use a part of the documents.")
+        return "".join(file.lines(sys.maxsize))
 
 
 def _lines(path: Path, encoding: str | None) -> list[str]:

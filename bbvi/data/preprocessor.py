@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from bbvi.data.read import read_table
-from bbvi.data.table import Table
+from bbvi.data.readers.times import TIME_UNITS
+from bbvi.data.table import Table, fold
 
 
 class Preprocessor:
@@ -19,7 +21,11 @@ class Preprocessor:
     learned: dict[str, Any]  # tensors and plain values
 
     def read(self, source: Any, **options: Any) -> Table:
-        return read_table(source, rows_of=self.observed, **options)
+        """The training rows; or, once those are learned, new rows, which must mean what they meant."""
+        units = self.learned.get("column_units", {}) if self.learned else None
+        factors = [*self.levels, *np.atleast_1d(options.pop("as_text", ()))]
+        table = read_table(source, rows_of=self.observed, as_text=factors, trained=units, **options)
+        return replace(table, faults=_in_other_units(table, units or {}) | table.faults).with_misfits()
 
     def prepare(self, table: Table) -> Table:
         """Learn from the training table, and return the part of it that the model uses."""
@@ -53,3 +59,18 @@ class Preprocessor:
     def encode(self, table: Table) -> dict[str, Any]:
         """A batch's entries for some usable rows of the selected table."""
         raise NotImplementedError
+
+
+def _in_other_units(table: Table, trained: dict[str, str]) -> dict[str, str]:
+    """A bare number is taken in the training unit, unless programs differ on it: is 5% 5 or 0.05?"""
+    faults, trained = {}, {fold(name): unit for name, unit in trained.items()}
+    for name in table.columns.keys() - table.levels.keys():
+        now = table.units.get(name, "")
+        then = trained.get(fold(name), now)
+        if now != then and (now or then in ("%", *TIME_UNITS)) and not table.missing(name).all():
+            remedy = "Write it as text, such as 5%; a spreadsheet keeps 5% as 0.05" if then == "%" else ""
+            faults[name] = (
+                f"Column {name!r} was in {then or 'plain numbers'} in training, and is now in "
+                f"{now or 'plain numbers'}. {remedy or 'Give it as it was given then'}."
+            )
+    return faults

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gzip
 import os
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,14 @@ import numpy as np
 
 from bbvi import memory
 from bbvi.data.readers.cells import Conventions
-from bbvi.data.readers.delimited import TextFile, read_delimited
-from bbvi.data.readers.dialect import DELIMITER_NAMES
+from bbvi.data.readers.delimited import NO_DELIMITER, read_delimited
 from bbvi.data.readers.objects import read_object
+from bbvi.data.readers.text import TextFile
 from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 
-DECIMAL_NAMES = {None: None, ".": ".", "point": ".", ",": ",", "comma": ","}
+DECIMALS = {None: None, ".": ".", "point": ".", ",": ",", "comma": ","}
+DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " ", "none": NO_DELIMITER}
 SIGNATURES = {
     b"\x93NUMPY": "numpy",
     b"PAR1\x15": "parquet",
@@ -32,17 +32,6 @@ SIGNATURES = {
 }
 SUFFIXES = {".npy": "numpy", ".npz": "numpy", ".parquet": "parquet"}
 OTHER_FORMATS = (".json", ".jsonl", ".html", ".xml", ".pdf", ".yaml")
-MEMORY_PER_BYTE = 3  # a text file's parsed columns, and then their copies as arrays
-
-
-@dataclass(frozen=True)
-class Options:
-    encoding: str
-    delimiter: str | None
-    header: bool | int | None
-    sheet: str | int | None
-    rows_of: str | None
-    conventions: Conventions
 
 
 def read_table(
@@ -56,6 +45,7 @@ def read_table(
     sheet: str | int | None = None,
     missing: str | float | Iterable[str | float] | None = None,
     as_text: Iterable[str] = (),
+    trained: Mapping[str, str] | None = None,
 ) -> Table:
     """Read a path, a frame, a dict of arrays, an array, a tensor or a sparse matrix.
 
@@ -68,32 +58,36 @@ def read_table(
         sheet: a workbook's sheet, by name or by number from 1.
         missing: further words or numbers that mark a missing cell.
         as_text: columns that get levels whatever they look like, as new rows need for a stored factor.
+        trained: for new rows, the columns that held numbers in training, each with its unit or "".
 
     >>> read_table({"y": [1.5, 2.0], "group": ["b", "a"]}).levels
     {'group': ['a', 'b']}
     """
     if isinstance(source, Table):
         return source
-    if decimal not in DECIMAL_NAMES:
+    if decimal not in DECIMALS:
         raise InputError(f"data.decimal must be point or comma, not {decimal!r}.")
-    conventions = Conventions(
-        missing=frozenset(_words(missing)),
-        as_text=frozenset(map(fold, _words(as_text))),
-        decimal=DECIMAL_NAMES[decimal],
-    )
+    if not (header is None or isinstance(header, bool) or (isinstance(header, int) and header > 0)):
+        raise InputError(f"data.header must be true, false or a line number from 1, not {header!r}.")
+    mark = None if delimiter is None else DELIMITERS.get(str(delimiter).lower(), str(delimiter))
+    if mark is not None and (len(mark := mark.replace("\\t", "\t")) != 1 or mark in '"\r\n'):
+        raise InputError(f"data.delimiter takes one character or one of {list(DELIMITERS)}, not {mark!r}.")
+    units = None if trained is None else {fold(name): unit for name, unit in trained.items()}
+    markers, factors = frozenset(_words(missing)), frozenset(map(fold, _words(as_text)))
+    options = Conventions(encoding, mark, header, sheet, rows_of, DECIMALS[decimal], markers, factors, units)
     if isinstance(source, str | os.PathLike):
-        options = Options(
-            _encoding(encoding), _delimiter(delimiter), _header(header), sheet, rows_of, conventions
-        )
-        table = _read_path(source, options)
+        with reading(source) as path:
+            table = _read_file(path, options)
     else:
-        table = read_object(source, conventions, rows_of)
+        table = read_object(source, options)
     if not len(table):
         raise InputError(next(iter(table.faults.values()), "The data has no rows."))
     return table
 
 
-def _read_path(source: str | os.PathLike, options: Options) -> Table:
+@contextmanager
+def reading(source: str | os.PathLike) -> Iterator[Path]:
+    """The path of a file or folder; whatever goes wrong in reading it becomes an error that names it."""
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     try:
@@ -101,55 +95,49 @@ def _read_path(source: str | os.PathLike, options: Options) -> Table:
             raise InputError("download it first." if "://" in name else "there is no such file.")
         if not (path.is_file() or path.is_dir()):
             raise InputError("it is a pipe or a device; save the data to a file.")
-        return _read_file(path, options)
-    except InputError as error:
-        reason = str(error)
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
-        reason = f"{getattr(error, 'strerror', None) or str(error).splitlines()[0]}"
-    raise InputError(f"Cannot read {name!r}: {reason}")
+        yield path
+    except (InputError, UnicodeError, OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+        reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise InputError(f"Cannot read {name!r}: {reason}") from None
 
 
-def _read_file(path: Path, options: Options) -> Table:
-    kind, gzipped = ("parquet", False) if path.is_dir() else _recognise(path)
-    if kind == "text":
-        _refuse_if_too_large(path)
-        file = TextFile(path, gzipped, options.encoding)
-        return read_delimited(file, options.delimiter, options.header, options.conventions)
-    if gzipped:  # the binary formats need to seek
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            unpacked = Path(folder, path.stem)
-            with gzip.open(path) as packed, unpacked.open("wb") as copy:
-                shutil.copyfileobj(packed, copy)
-            return _read_file(unpacked, options)
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read_file(path: Path, conventions: Conventions) -> Table:
+    """The format goes by the file's name, or else by its first bytes."""
+    kind = "parquet"
+    if not path.is_dir():
+        file, suffix = TextFile(path, conventions.encoding), suffix_of(path)
+        if suffix in OTHER_FORMATS:
+            raise InputError(f"{suffix} files are not supported; save the table as CSV, Excel or Parquet.")
+        signed = (kind for signature, kind in SIGNATURES.items() if file.start.startswith(signature))
+        kind = SUFFIXES.get(suffix, next(signed, "text"))
+        if kind == "text" or not file.start:
+            return read_delimited(file, conventions)
+        if file.gzipped:  # the binary formats need to seek
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                with file.open() as packed, Path(folder, path.stem).open("wb") as copy:
+                    shutil.copyfileobj(packed, copy)
+                return _read_file(Path(folder, path.stem), conventions)
     if kind == "parquet":
         from bbvi.data.readers.parquet import read_parquet
 
-        return read_parquet(path, options.conventions)
+        return read_parquet(path, conventions)
     if kind == "excel":
         from bbvi.data.readers.excel import read_excel
 
-        return read_excel(path, options.sheet, options.header, options.conventions)
-    return read_object(_load_numpy(path), options.conventions, options.rows_of)
-
-
-def _recognise(path: Path) -> tuple[str, bool]:
-    """The file's format, by its name or else its first bytes, and whether it is gzipped."""
-    with path.open("rb") as stream:
-        gzipped = stream.read(2) == b"\x1f\x8b"
-    with gzip.open(path) if gzipped else path.open("rb") as content:
-        start = content.read(8)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if not start:
-        raise InputError("it is empty.")
-    if suffix in OTHER_FORMATS:
-        raise InputError(f"{suffix} files are not supported; save the table as CSV, Excel or Parquet.")
-    signed = next((kind for signature, kind in SIGNATURES.items() if start.startswith(signature)), "text")
-    return SUFFIXES.get(suffix, signed), gzipped
+        return read_excel(path, conventions)
+    return read_object(_load_numpy(path), conventions)
 
 
 def _load_numpy(path: Path) -> Any:
+    if archived := zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as packed:
+            memory.require(sum(part.file_size for part in packed.infolist()), "it", "An .npy is streamed.")
     try:
-        if not zipfile.is_zipfile(path):
+        if not archived:
             return np.load(path, mmap_mode="r", allow_pickle=False)
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -162,36 +150,6 @@ def _load_numpy(path: Path) -> Any:
     return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays
 
 
-def _refuse_if_too_large(path: Path) -> None:
-    needed = MEMORY_PER_BYTE * path.stat().st_size
-    memory.require(needed, "it", "Save it as Parquet or .npy, which are streamed.")
-
-
 def _words(given: Any) -> list[str]:
     several = isinstance(given, Iterable) and not isinstance(given, str)
     return [str(word).strip() for word in (given if several else [given]) if word is not None]
-
-
-def _encoding(given: str | None) -> str:
-    try:
-        "a".encode(name := str(given or "utf-8"))
-    except LookupError:
-        raise InputError(f"data.encoding={given} is unknown; try utf-8, cp1252 or shift_jis.") from None
-    return name
-
-
-def _delimiter(given: str | None) -> str | None:
-    if given is None:
-        return None
-    delimiter = DELIMITER_NAMES.get(str(given).lower(), str(given))
-    if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise InputError(
-            f"data.delimiter takes one character or one of {list(DELIMITER_NAMES)}, not {given!r}."
-        )
-    return delimiter
-
-
-def _header(given: bool | int | None) -> bool | int | None:
-    if given is None or isinstance(given, bool) or (isinstance(given, int) and given > 0):
-        return given
-    raise InputError(f"data.header must be true, false or a line number from 1, not {given!r}.")

@@ -13,11 +13,18 @@ import numpy as np
 from bbvi.errors import InputError
 
 CHUNK_CELLS = 2**21
+LISTED = 10  # rows or columns named in a message
 
 
 def fold(name: str) -> str:
     """A column's name without the differences that matching ignores."""
     return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
+
+
+def some(items: Sequence[Any], count: int | None = None) -> str:
+    """The first few of ``count`` items, in words."""
+    more = (len(items) if count is None else count) - LISTED
+    return ", ".join(map(str, items[:LISTED])) + (f" and {more:,} more" if more > 0 else "")
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,21 @@ class Table:
             if name in faults:
                 faults.update(dict.fromkeys(parts, faults[name]))
         return replace(self, columns=columns, faults=faults)
+
+    def with_misfits(self, besides: str = "") -> Table:
+        """With each array of another length as a faulty column too, so that taking all columns fails.
+
+        A list of words that is far shorter names classes or features, and is let be.
+        """
+        rows, first = len(self), next(iter(self.columns), "")
+        faults = {
+            name: f"The entry {name!r} has {np.shape(entry)[0]:,} rows and {first!r} has {rows:,}. "
+            "Give them the same length, or name the columns to use."
+            for name, entry in self.constants.items()
+            if name != besides and (2 * len(entry) > rows if isinstance(entry, list) else np.ndim(entry))
+        }
+        columns = self.columns | dict.fromkeys(faults, np.broadcast_to(0.0, rows))
+        return replace(self, columns=columns, faults=self.faults | faults)
 
     def missing(self, name: str) -> np.ndarray:
         """For each row, whether any of its cells in this column is missing."""

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bbvi.data.dataset import Dataset
-from bbvi.data.table import Table
-
-LISTED = 10  # rows or columns named
+from bbvi.data.table import LISTED, Table, some
 
 
 def describe_rows(data: Dataset) -> list[str]:
@@ -19,7 +15,7 @@ def describe_rows(data: Dataset) -> list[str]:
         count = len(table) - len(data)
         left_out = np.ones(len(table), bool)
         left_out[data.kept] = False
-        numbers = _some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
+        numbers = some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
         lines.append(f"Left out {count:,} with a missing or unusable cell: row{'s' * (count > 1)} {numbers}.")
     return lines
 
@@ -31,9 +27,5 @@ def _contents(table: Table) -> str:
         if column.ndim > 1
     ]
     names = [name for name, column in table.columns.items() if column.ndim == 1]
-    columns = f", with column{'s' * (len(names) > 1)} {_some(names, len(names))}" if names else ""
+    columns = f", with column{'s' * (len(names) > 1)} {some(names)}" if names else ""
     return " and".join(arrays[:LISTED]) + columns
-
-
-def _some(items: list[Any], count: int) -> str:
-    return ", ".join(map(str, items[:LISTED])) + (f" and {count - LISTED:,} more" if count > LISTED else "")

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+from bbvi.data.readers import times
 from bbvi.data.table import Table, fold
+from bbvi.errors import InputError
 
 AFFIRMATIVE = {"1", "y", "yes", "t", "true", "success", "pass", "passed", "positive", "present", "on", "ja"}
 NEGATIVE = {"0", "n", "no", "f", "false", "failure", "fail", "failed", "negative", "absent", "off", "none"}
@@ -58,13 +62,31 @@ class Coder:
 
     def __call__(self, table: Table) -> np.ndarray:
         codes, values = pd.factorize(np.asarray(table.columns[self.column]))
-        return np.array([self._position(text) for text in labels(table, self.column, values)], np.int64)[
-            codes
-        ]
+        positions = np.array([self._position(text) for text in labels(table, self.column, values)], np.int64)
+        if self.column in table.levels and (unseen := positions == self.unseen).any():
+            positions[unseen] = self._by_time(table.levels[self.column], values[unseen])
+        return positions[codes]
 
     def _position(self, text: str) -> int:
         exact = self.positions.get(text)
         return self.by_value.get(value_of(text), self.unseen) if exact is None else exact
+
+    def _by_time(self, levels: list[str], codes: np.ndarray) -> list[int]:
+        """The positions of dates and durations that are spelt in another way than in training."""
+        first = next(iter(self.positions), "")
+        if not (re.match(times.ANY_DATE, first) or re.match(times.DURATION, first)):
+            return [self.unseen] * len(codes)
+        parse = times.parse_durations if re.match(times.DURATION, first) else times.parse_dates
+        (known, then), (found, now) = parse(pa.array(list(self.positions))), parse(pa.array(levels))
+        dated = [code for code in codes if re.match(times.ANY_DATE, levels[code])]
+        unclear = [levels[code] for code in dated if now != then or np.isnan(found[code])]
+        if unclear and re.match(times.ISO_DATE, first):
+            raise InputError(
+                f"Column {self.column!r} has {unclear[0]!r}, whose month or time zone is not clear; "
+                f"write it as in training, like {first!r}."
+            )
+        positions = {time: position for position, time in enumerate(known) if now == then}
+        return [positions.get(time, self.unseen) for time in found[codes]]
 
 
 def value_of(level: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bbvi.data.readers.times import DAYS
 from bbvi.data.table import CHUNK_CELLS, Table
 from bbvi.errors import InputError
 
@@ -100,6 +101,8 @@ def unfit(table: Table, name: str, strict: bool) -> str | None:
         return "empty"
     if strict or len(table.columns) == 1:
         return None
+    if table.units.get(name, "").startswith(DAYS):
+        return "a date"
     counts = len(column) > 20 and column[0] in (0, 1) and column[-1] - column[0] == len(column) - 1
     if is_identifier(table, name) or (counts and (np.diff(column[:SAMPLE_ROWS]) == 1).all()):
         return "a row number"

@@ -26,18 +26,21 @@ FRAME = pd.DataFrame(
         "n": [1, 2, 3],
         "ok": [True, False, True],
         "day": pd.to_datetime(["2020-01-02", "2020-01-01", None]),
+        "wait": pd.to_timedelta(["90s", None, "36h"]),
     }
 )
 
 
 def assert_is_frame(table):
-    assert table.levels == {"group": ["a", "b"], "day": ["2020-01-01", "2020-01-02"]}
+    assert table.levels == {"group": ["a", "b"]}
+    assert table.units == {"day": "days since 1970-01-01", "wait": "seconds"}
     expected = {
         "group": [1, -1, 0],
         "x": [1.234, np.nan, -2],
         "n": [1, 2, 3],
         "ok": [1, 0, 1],
-        "day": [1, 0, -1],
+        "day": [18263, 18262, np.nan],
+        "wait": [90, np.nan, 129_600],
     }
     np.testing.assert_equal(table.columns, expected)
     assert not table.faults
@@ -57,7 +60,7 @@ def save_workbook(path, **sheets):
     [
         FRAME,
         FRAME.convert_dtypes(),
-        FRAME.astype({"group": pd.CategoricalDtype(["b", "unused", "a"])}),
+        FRAME.astype({"group": pd.CategoricalDtype(["a", "unused", "b"])}),
         FRAME.reset_index(names="Unnamed: 0"),
         pl.from_pandas(FRAME),
         pl.from_pandas(FRAME).lazy().cast({"group": pl.Categorical}),
@@ -77,7 +80,8 @@ def test_frames(source):
 )
 def test_files_give_what_the_frame_does(tmp_path, suffix, method, packed):
     path = tmp_path / f"data.{suffix}"
-    getattr(FRAME.set_axis([7, 3, 5]), method)(path)
+    frame = FRAME.set_axis([7, 3, 5])
+    getattr(frame.astype({"wait": str}) if suffix == "xlsx" else frame, method)(path)
     if packed:
         path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
     assert_is_frame(read_table(f"{path}.gz" if packed else path))
@@ -184,7 +188,7 @@ def test_sheets(tmp_path):
     path = save_workbook(tmp_path / "a.xlsx", Cover=[["Read me"]], Survey=survey, Other=[["y"], [5]])
     table = read_table(path)
     assert "'Survey'" in table.notes[0]
-    assert table.levels == {"day": ["2020-01-02", "2020-01-03"]}
+    assert table.columns["day"].tolist() == [18263, 18264]
     assert table.columns["x"].tolist() == [1.234, 2.5]
     assert list(read_table(path, sheet="other").columns) == list(read_table(path, sheet=3).columns) == ["y"]
     with pytest.raises(InputError, match=r"data\.sheet= takes one of"):
@@ -216,7 +220,7 @@ def test_parquet_folders(tmp_path):
     pq.write_table(pa.table({"x": [1]}), tmp_path / "site=a/part-2.parquet")
     pq.write_table(pa.table({"x": [2.5]}), tmp_path / "site=a/part-10.parquet")
     table = read_table(tmp_path)
-    assert (table.columns["x"].tolist(), table.levels) == ([1, 2.5], {"site": ["a"]})
+    assert (table.columns["x"].tolist(), table.levels) == ([2.5, 1], {"site": ["a"]})
     pq.write_table(pa.table({"y": [1]}), tmp_path / "site=a/part-11.parquet")
     with pytest.raises(InputError, match="differ in the columns"):
         read_table(tmp_path)
@@ -231,3 +235,78 @@ def test_nested_columns():
 def test_reading_does_not_import_torch():
     check = "import sys, bbvi.data.read; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_categorical_keeps_its_order(tmp_path, saved):
+    frame = pd.DataFrame({"g": pd.Categorical(["H", None, "L", "M"], ["L", "unused", "M", "H"])})
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=1)
+    table = read_table(tmp_path / "a.parquet" if saved else frame).select(["G"]).take(slice(0, 4))
+    assert (table.levels, table.columns["G"].tolist()) == ({"G": ["L", "M", "H"]}, [2, -1, 0, 1])
+    assert table.ordered == {"G"}
+
+
+@pytest.mark.parametrize(
+    ("source", "levels"),
+    [
+        ({"g": pd.cut([15, 1, 7], [0, 5, 10, 20])}, ["(0, 5]", "(5, 10]", "(10, 20]"]),
+        ({"g": pd.Categorical([1, 3], [3, 2, 1])}, ["3", "1"]),
+        (pl.DataFrame({"g": ["a", "b"]}, {"g": pl.Enum(["b", "a"])}), ["b", "a"]),
+        (pd.DataFrame({"g": ["01", "23", "46", "7p"]}), ["01", "23", "46", "7p"]),
+        (pd.DataFrame({"g": ["0.5", "1", "2"] * 2}), ["0.5", "1", "2"]),
+        (pa.table({"g": ["5 mg", "10 mg", "none"] * 2}), ["10 mg", "5 mg", "none"]),
+    ],
+)
+def test_typed_text_and_categories_are_factors(source, levels):
+    assert read_table(source).levels == {"g": levels}
+
+
+def test_dates_and_durations_do_not_depend_on_their_resolution():
+    noon = pd.Series(pd.to_datetime(["1970-01-03 12:00"]))
+    for unit in ("s", "ms", "ns"):
+        source = {"naive": noon.dt.as_unit(unit), "wait": (noon - noon.dt.floor("D")).dt.as_unit(unit)}
+        source |= {"zoned": source["naive"].dt.tz_localize("Etc/GMT-6"), "day": noon.dt.date}
+        table = read_table(source)
+        np.testing.assert_equal(table.columns, {"naive": 2.5, "wait": 43_200, "zoned": 2.25, "day": 2})
+        assert "Read 'zoned' in days since 1970-01-01 UTC." in table.notes
+
+
+def test_series_in_a_dict_line_up_as_in_pandas():
+    source = {"x": pd.Series([1, 2, 3], [*"cab"]), "y": pd.Series([10.0, 30.0], [*"ac"]), "z": [7, 8, 9]}
+    table, frame = read_table({**source, "per_group": pd.Series([5.0])}), pd.DataFrame(source)
+    np.testing.assert_equal(table.columns, frame.to_dict("list"))
+    assert table.index.equals(frame.index)
+    assert list(table.constants) == ["per_group"]
+    with pytest.raises(InputError, match="cannot be aligned"):
+        read_table({"x": pd.Series([1, 2], [0, 0]), "y": pd.Series([1, 2], [0, 1])})
+
+
+@pytest.mark.parametrize("index", [[7, 3, 5], range(10, 13)])
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_parquet_reads_as_pandas_reads_it(tmp_path, index, partitioned):
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0], "year": [9, 10, 9]}, pd.Index(index, name="case"))
+    if partitioned:
+        frame.to_parquet(tmp_path, partition_cols=["year"])
+    else:
+        for part in ("b/part.parquet", "a/deep/000"):
+            (tmp_path / part).parent.mkdir(parents=True)
+            (frame + len(part)).to_parquet(tmp_path / part)
+    table, expected = read_table(tmp_path, trained={}), pd.read_parquet(tmp_path)
+    assert list(table.columns) == ["x", "year"]
+    assert table.columns["x"].tolist() == expected["x"].tolist()
+    assert table.index.tolist() == expected.index.tolist()
+    assert list(table.levels) == list(expected.select_dtypes("category"))
+
+
+@pytest.mark.parametrize("cell", ["B5000", "XFD3", "ZZ900", "XFD1048576"])
+def test_a_far_off_cell_in_a_workbook(tmp_path, cell):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.write_column("A1", ["x", 1, 2, 3])
+        sheet.write_column("B1", ["y", 4, 5, 6])
+        sheet.write(cell, 7)
+    if cell == "XFD1048576":
+        with pytest.raises(InputError, match="stray cell far from the table"):
+            read_table(tmp_path / "a.xlsx")
+    else:
+        np.testing.assert_equal(read_table(tmp_path / "a.xlsx").columns, {"x": [1, 2, 3], "y": [4, 5, 6]})

@@ -67,7 +67,7 @@ SAME_TABLE = {
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "units row": CLEAN.replace("count\n", "count\n,kg,\n"),
     "ruled header": CLEAN.replace("count\n", "count\n----,----,-----\n"),
-    "empty rows": CLEAN.replace("Faro", "\n,,\n  \nFaro") + ",,\n",
+    "empty lines": CLEAN.replace("Faro", "\n  \nFaro") + ",,\n",
     "empty columns": "".join(f",{line},\n" for line in CLEAN.splitlines()),
     "footnote": CLEAN + "Source: the survey,,\n",
     "total": CLEAN + "Total,1241.25,15\n",
@@ -105,6 +105,12 @@ def test_every_way_of_saving_gives_the_same_table(read, content):
             "id\n1234567890123456788\n1234567890123456789\n",
             {"id": ["1234567890123456788", "1234567890123456789"]},
         ),
+        ("400,402,404,406\n1,5,3,2\n", {"400": [1], "402": [5], "404": [3], "406": [2]}),
+        ("a, kg;b, m\n1,5;2,5\n", {"a, kg": [1.5], "b, m": [2.5]}),
+        ("n,tags\n1,a;b;c\n2,c;d;e\n", {"n": [1, 2], "tags": ["a;b;c", "c;d;e"]}),
+        ("x\n" + "1 week\n2 weeks\n" * 2, {"x": ["1 week", "2 weeks"] * 2}),
+        ("g,y\nGood,1\nPoor,3\nAverage,2\n", {"g": ["Good", "Poor", "Average"], "y": [1, 3, 2]}),
+        ("t\n1970-01-02T12:00Z\n1970-01-02 08:00:00+02:00\n", {"t": [1.5, 1.25]}),
         (",y\n0.5,1\n1.5,2\n", {"column1": [0.5, 1.5], "y": [1, 2]}),
         ("g,y\nA,1\nTotal,1\nA,2\nTotal,2\n", {"g": ["A", "Total", "A", "Total"], "y": [1, 1, 2, 2]}),
     ],
@@ -179,8 +185,8 @@ def test_an_ambiguous_mark_is_not_guessed(read, content):
 
 def test_notes_tell_what_was_left_out(read):
     table = read("Title\n,x,y,gone\n0,1,2,\n,,,\n1,3,4\n")
-    assert cells(table) == {"x": [1, 3], "y": [2, 4]}
-    for words, note in zip(["'Title'", "1 empty row", "unnamed first", "'gone'"], table.notes, strict=True):
+    assert cells(table) == {"x": [1, None, 3], "y": [2, None, 4]}
+    for words, note in zip(["'Title'", "unnamed first", "'gone'"], table.notes, strict=True):
         assert words in note
     with pytest.raises(InputError, match="'gone' has no values"):
         table.find("gone")
@@ -198,11 +204,85 @@ def test_mistakes_deep_in_a_long_file_are_found(read):
         read(start.encode() + b"2,\xe9\n")
 
 
-def test_a_file_larger_than_memory_is_refused_unread(tmp_path, monkeypatch):
-    monkeypatch.setattr("bbvi.data.read.MEMORY_PER_BYTE", 2**60)
-    (tmp_path / "a.csv").write_text("a\n1\n")
-    with pytest.raises(InputError, match="Save it as Parquet"):
-        read_table(tmp_path / "a.csv")
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_memory_is_counted_by_cells_and_unpacked(read, monkeypatch, pack):
+    content = pack(b"a,b,c,d\n" + b"1,2,3,4\n" * 200_000)  # 1.6 MB; 6.4 MB as floats, and Arrow has a copy
+    monkeypatch.setattr("bbvi.memory.available", lambda: 12_000_000)
+    with pytest.raises(InputError, match=r"12 MB is free\. Save it as Parquet"):
+        read(content)
+    monkeypatch.setattr("bbvi.memory.available", lambda: 30_000_000)
+    assert len(read(content)) == 200_000
+
+
+@pytest.mark.parametrize("repeats", [1, 100])
+@pytest.mark.parametrize(
+    ("head", "rows", "expected"),
+    [
+        ("x\n", "1\n\n3\n4\n", [1, None, 3, 4]),
+        ("x\n", '""\n2\n""\n', [None, 2, None]),
+        ("Title\n\nx\n", "1\n2\n3\n", [1, 2, 3]),
+        ("x\r\r\n", "1\r\r\n2\r\r\n", [1, 2]),
+        ("x,z\n", ",\n2,1\n,\n4,1\n,\n", [None, 2, None, 4, None]),
+        ("x,z\n", "1,1\n\n2,1\n", [1, 2]),
+        ("x,z\n", "<0.5,<1\n2,1\n3,1\n", [None, 2, 3]),
+        ("x,z\n", "lost,refused\n2,1\n3,1\n", [None, 2, 3]),
+    ],
+)
+def test_every_new_row_keeps_its_place(read, head, rows, expected, repeats):
+    assert cells(read(head + rows * repeats + "\n", trained={}))["x"] == expected * repeats
+
+
+def shops(count):
+    rows = [(f"S{i}", 1 + i % 7, 2.5 * i) for i in range(count)]
+    sums = f"{sum(row[1] for row in rows)},{sum(row[2] for row in rows)}"
+    return "shop,staff,sales\n" + "".join(f"{a},{b},{c}\n" for a, b, c in rows), sums
+
+
+@pytest.mark.parametrize("count", [12, 300])
+@pytest.mark.parametrize(
+    ("tail", "extra"),
+    [
+        ("Total,{}\nAverage,4,9\n", 0),
+        (",,\nMean:,4,9\nMax,7,9\nStd. dev.,1,1\nTOTAL,{}\nSource: the tills,,\n", 0),
+        ("Average,4,9\n", 0),
+        ("Yhteensä,{}\n", 0),
+        (",{}\nMedian,4,9\n", 0),
+        ("Max,4,9\n", 1),
+        ("Total Recall,4,9\n", 1),
+    ],
+)
+def test_summaries_are_not_data(read, count, tail, extra):
+    text, sums = shops(count)
+    assert len(read(text + tail.format(sums))) == count + extra
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (shops(12)[0] + "Total,1,1\nTarget,2,2\n", "'total' may be data or a summary"),
+        (shops(12)[0] + "Max,1,1\nTotal,2,2\n", "'max' may be data or a summary"),
+        (shops(300)[0].replace("S0,", "Total,"), "'total' may be data or a summary"),
+        ("rating,y\n" + "Good,1\nPoor,2\n" * 6 + "Average,3\n", "'average' may be data or a summary"),
+        ("0,1\n5,3\n2,2\n", "data.header=true or"),
+        ("0\n1.5\n0\n", "data.header=true or"),
+        ("A,1990,2001\nB,1985,1999\n", "data.header=true or"),
+        ("a,b;c\n1,2,3;4\n1;2;3,4\n1,2,3,4;5;6;7\n", "set data.delimiter"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_a_guess_that_could_change_the_result_is_refused(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"), [("{}%", "0.25"), ("{} kg", "110 lb"), ("${}", "€5"), ("{}", "5 kg"), ("{} kg", "7")]
+)
+@pytest.mark.parametrize("odd_rows", [1, 20])
+def test_a_column_has_one_unit(read, usual, odd, odd_rows):
+    text = "id,x\n" + "".join(f"a,{usual.format(i + 5)}\n" for i in range(30))
+    assert read(text + "a,0\n").find("x") == "x"
+    assert f"{odd!r} in data row 31" in read(text + f"a,{odd}\n" * odd_rows).faults["x"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])

@@ -1,17 +1,18 @@
-"""What the distinct strings of one column mean: numbers, or the levels of a factor."""
+"""What the distinct strings of one column mean: numbers, dates, or the levels of a factor."""
 
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bbvi.data.readers.numerals import OTHER_MARK, parse_numbers, strip_unit
+from bbvi.data.readers import times
+from bbvi.data.readers.numerals import OTHER_MARK, parse_numbers, split_units
 from bbvi.data.table import fold
 
 MISSING = frozenset(
@@ -20,26 +21,43 @@ MISSING = frozenset(
 # Among numbers these mean missing too, in any case; among words they may be real levels.
 MISSING_NUMBER = r"(?i)^(|n[./]?a\.?|n\.d\.|-?nan|null|none|nil|missing|#n/a|<na>|\\n|[-–—_.?*]+)$"
 LONG_IDENTIFIER = r"^\d{16,}$"  # float64 would merge neighbours
+FEW_LEVELS = 20  # strings that repeat and are no more than this may be a factor, though they read as numbers
+MOST_UNITS = 3  # a column with more is text, such as addresses
 
 NOT_A_NUMBER = "which is not a finite number. Correct it, or list it in data.missing=[...]."
+NOT_A_TIME = (
+    "which is not plainly a date or duration like the rest. Write 2024-01-31 08:00, or 1 days 08:00:00."
+)
 AMBIGUOUS = "whose mark may separate decimals or thousands. Set data.decimal=point or data.decimal=comma."
 
 
 @dataclass(frozen=True)
 class Conventions:
-    """How one source spells its cells."""
+    """How one source is laid out and spells its cells: `read_table`'s options, and what the source shows."""
 
-    missing: frozenset[str] = frozenset()  # the user's own markers
-    as_text: frozenset[str] = frozenset()  # folded names of the columns that are never numbers
-    decimal: str | None = None  # as the user gave it
-    likely_decimal: str | None = "."  # as the other cells suggest; None if they leave it open
+    encoding: str | None
+    delimiter: str | None
+    header: bool | int | None
+    sheet: str | int | None
+    rows_of: str | None
+    decimal: str | None
+    missing: frozenset[str]
+    as_text: frozenset[str]  # these two go by folded names
+    trained: Mapping[str, str] | None
+    likely_decimal: str | None = "."  # as the cells suggest; None if they leave it open
     typed: bool = True  # the source has types of its own, so a string there is meant as one
+    from_pandas: bool = False  # so its categories are in an order that the user can see and set
+
+    @property
+    def mark(self) -> str | None:
+        return self.decimal or self.likely_decimal
+
+    def trained_unit(self, name: str) -> str | None:
+        """None unless these are new rows and the column held numbers in training."""
+        return (self.trained or {}).get(fold(name))
 
     def keeps_text(self, name: str) -> bool:
         return fold(name) in self.as_text
-
-    def with_text(self, name: str) -> Conventions:
-        return replace(self, as_text=self.as_text | {fold(name)})
 
     @cached_property
     def missing_numbers(self) -> np.ndarray:
@@ -56,32 +74,51 @@ class Meaning:
     suspects: np.ndarray | None = None  # which strings make the column unusable
     complaint: str = ""  # what is wrong with a suspect, and the remedy
     note: str = ""  # what was assumed, with {} for the names of the columns
+    unit: str = ""
 
 
-def interpret(name: str, spellings: pa.Array, counts: np.ndarray, conventions: Conventions) -> Meaning:
-    """Numbers if at least half of the filled cells are numbers, and otherwise levels."""
-    text = tidy(spellings)
-    declared = _is_in(text, conventions.missing)
+def interpret(
+    name: str, cells: pa.Array, counts: np.ndarray, conventions: Conventions, ordered: bool
+) -> Meaning:
+    """Numbers or dates if at least half of the filled cells are such, and otherwise levels.
+
+    Typed text is levels, unless it is plainly measurements that a program failed to parse.
+    """
+    text, trained = tidy(cells), conventions.trained_unit(name)
+    declared = _is_in(text, conventions.missing) | (counts == 0)
     absent = declared | _is_in(text, {""} if conventions.typed else MISSING)
     if conventions.keeps_text(name):
-        return _as_levels(_standardise(text, absent), absent)
-    if absent.all():
-        return Meaning(np.full(len(text), np.nan))
-    if conventions.typed and _matches(text, r"^\d+$")[~absent].all():  # identifiers, as strings on purpose
-        return _as_levels(text, absent)
+        return _as_levels(_standardise(text, absent), absent, ordered=ordered)
     filled = ~(declared | _matches(text, MISSING_NUMBER))
     if not filled.any():
-        return _as_levels(text, absent)
+        empty = absent.all() or trained is not None
+        return Meaning(np.full(len(text), np.nan)) if empty else _as_levels(text, absent)
     truth = _matches(text, "(?i)^true$")
     if (truth | _matches(text, "(?i)^false$"))[filled].all():
         return Meaning(np.where(filled, truth, np.nan))
-    if _matches(text, LONG_IDENTIFIER).any() and _matches(text, r"^\d+$")[filled].all():
+
+    def most(cells: np.ndarray) -> bool:
+        return 2 * counts[cells & filled].sum() >= counts[filled].sum()
+
+    typed, digits = conventions.typed and trained is None, _matches(text, r"^\d+$")
+    few = trained is None and filled.sum() <= min(FEW_LEVELS, counts[filled].sum() / 2)
+    if (typed and (few or digits[~absent].all())) or not most(_matches(text, r"\d")):
+        return _as_levels(text, absent)
+    if digits[filled].all() and _matches(text, LONG_IDENTIFIER).any():
         return _as_levels(text, absent, "Kept whole numbers of 16 digits or more as labels in {}.")
-    if 2 * counts[filled & _matches(text, r"\d")].sum() >= counts[filled].sum():
-        meaning = _as_numbers(text, filled, conventions)
-        if 2 * counts[~np.isnan(meaning.values)].sum() >= counts[filled].sum():
-            return meaning
-    return _as_levels(text, absent)
+    lasting = trained == times.SECONDS or (not typed and most(_matches(text, times.DURATION)))
+    if lasting or trained in times.TIME_UNITS or (not typed and most(_matches(text, times.ISO_DATE))):
+        values, unit = (times.parse_durations if lasting else times.parse_dates)(pc.if_else(filled, text, ""))
+        return Meaning(values, suspects=filled & np.isnan(values), complaint=NOT_A_TIME, unit=unit)
+    meaning = _as_numbers(pc.if_else(filled, text, "nan"), filled, counts, few, conventions)
+    numbers = ~np.isnan(meaning.values)
+    codes = typed and digits[numbers].all() and not numbers[filled].all()  # such as 01, 23 and 7p
+    if most(numbers) and not codes:
+        return meaning
+    dates = most(_matches(text, f"^({times.ANY_DATE})"))
+    return _as_levels(
+        text, absent, "Kept dates as labels in {}; typed or ISO dates are numbers." if dates else ""
+    )
 
 
 def tidy(text: pa.Array) -> pa.Array:
@@ -100,17 +137,20 @@ def _standardise(text: pa.Array, absent: np.ndarray) -> pa.Array:
     return text
 
 
-def _as_levels(text: pa.Array, absent: np.ndarray, note: str = "") -> Meaning:
-    levels = pc.unique(text.filter(~absent)).sort()
+def _as_levels(text: pa.Array, absent: np.ndarray, note: str = "", ordered: bool = False) -> Meaning:
+    levels = pc.unique(text.filter(~absent))
+    levels = levels if ordered else levels.sort()
     codes = np.asarray(pc.index_in(text, levels).fill_null(-1))
     if len(levels) <= 1000 and len(pc.unique(pc.utf8_trim(pc.utf8_lower(levels), "."))) < len(levels):
         note = "Kept apart levels that differ only in case or a full stop in {}."
     return Meaning(codes, levels.to_pylist(), note=note)
 
 
-def _as_numbers(text: pa.Array, filled: np.ndarray, conventions: Conventions) -> Meaning:
-    text, unit = strip_unit(pc.if_else(filled, text, "nan"))
-    mark, likely = conventions.decimal or conventions.likely_decimal or ".", conventions.likely_decimal
+def _as_numbers(
+    text: pa.Array, filled: np.ndarray, counts: np.ndarray, few: bool, conventions: Conventions
+) -> Meaning:
+    text, units = split_units(text)
+    mark, likely = conventions.mark or ".", conventions.likely_decimal
     values = parse_numbers(text, mark)
     if not conventions.decimal and (not likely or np.isnan(values[filled]).any()):
         other = parse_numbers(text, OTHER_MARK[mark])
@@ -120,13 +160,22 @@ def _as_numbers(text: pa.Array, filled: np.ndarray, conventions: Conventions) ->
             mark, values = OTHER_MARK[mark], other
         elif gain == 0 and two_ways.any() and not likely:
             return Meaning(values, suspects=two_ways, complaint=AMBIGUOUS)
+    kinds = units.dictionary_encode()
+    measured = ~np.isnan(values) & ((values != 0) | ~_is_in(units, {""}))  # a bare zero fits any unit
+    shares = np.bincount(kinds.indices, counts * measured)
+    unit, named = kinds.dictionary[shares.argmax()].as_py(), (~_is_in(kinds.dictionary, {""})).sum()
+    if shares.max() < 0.9 * shares.sum() and named > (1 if few else MOST_UNITS):  # 1 week, 2 weeks, 1 month
+        return Meaning(np.full(len(text), np.nan))
+    suspects, complaint = filled & np.isnan(values), NOT_A_NUMBER
+    if not suspects.any():
+        suspects = measured & ~_is_in(units, {unit})
+        complaint = f"where the others have {f'the unit {unit!r}' if unit else 'no unit'}. Give all the same."
     assumed = [
         *(["a decimal comma"] if mark == "," and mark not in (likely, conventions.decimal) else []),
         *(["thousands separators"] if _matches(text, rf"\d[{OTHER_MARK[mark]}]\d{{3}}").any() else []),
-        *([f"the unit {unit!r} left off"] if unit else []),
     ]
     note = f"Read {{}} with {' and '.join(assumed)}." if assumed else ""
-    return Meaning(values, suspects=filled & np.isnan(values), complaint=NOT_A_NUMBER, note=note)
+    return Meaning(values, suspects=suspects, complaint=complaint, note=note, unit=unit)
 
 
 def _matches(text: pa.Array, pattern: str) -> np.ndarray:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bbvi.data.readers import times
 from bbvi.data.readers.cells import NOT_A_NUMBER, Conventions, interpret, tidy
-from bbvi.data.table import CHUNK_CELLS, Table
+from bbvi.data.table import CHUNK_CELLS, Table, fold, some
 from bbvi.errors import InputError
 
 Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
-LEFT_OUT = "Left out {}: neither numbers nor text."
+UNNAMED = re.compile(r"|Unnamed: \d+|\.\.\.\d+")  # as saved, and as pandas and readr rename it
+STRINGS = pa.string(), pa.large_string(), pa.string_view()
+LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,12 @@ class Column:
     levels: list[str] | None = None
     fault: str = ""
     note: str = ""  # with {} for the names of all the columns that share it
+    unit: str = ""
+    ordered: bool = False
+
+    @classmethod
+    def left_out(cls, name: str, content: str) -> Column:
+        return cls(name, None, fault=f"Column {name!r} has {content}.", note=f"Left out {{}}: {content}.")
 
 
 @dataclass(frozen=True)
@@ -51,40 +61,50 @@ class ArrowColumn:
 
 def assemble(columns: Sequence[Column], notes: Iterable[str] = ()) -> Table:
     """One table from its columns, with each shared note given once."""
-    for name, count in Counter(column.name for column in columns).items():
-        if count > 1:
-            raise InputError(
-                f"The column name {name!r} appears {count} times; give each column its own name."
-            )
+    name, count = max(Counter(column.name for column in columns).items(), key=lambda c: c[1], default=("", 0))
+    if count > 1:
+        raise InputError(f"The column name {name!r} appears {count} times; give each column its own name.")
     sharing = defaultdict(list)
     for column in columns:
-        if column.note:
-            sharing[column.note].append(column.name)
+        sharing[column.note].append(repr(column.name))
+        sharing[column.unit and f"Read {{}} in {column.unit}."].append(repr(column.name))
     return Table(
         columns={column.name: column.values for column in columns if column.values is not None},
         levels={column.name: column.levels for column in columns if column.levels is not None},
         faults={column.name: column.fault for column in columns if column.fault},
-        notes=(*notes, *(note.format(_list_some(names)) for note, names in sharing.items())),
+        notes=(*notes, *(note.format(some(names)) for note, names in sharing.items() if note)),
+        units={column.name: column.unit for column in columns if column.unit},
+        ordered=frozenset(column.name for column in columns if column.ordered),
     )
+
+
+def labels_rows(name: str, values: pa.Array | pa.ChunkedArray, notes: list[str]) -> bool:
+    """Whether a first column is the index that R and pandas write: unnamed, and not measurements."""
+    if not UNNAMED.fullmatch(name) or pa.types.is_nested(values.type):
+        return False
+    text = [cell for cell in values[:1000].cast(pa.string()).to_pylist() if cell]
+    counts = all(cell.strip().isdecimal() for cell in text)  # even with repeats, as in stacked frames
+    decimals = any(re.fullmatch(r"-?\d*[.,]\d+", cell) for cell in text)
+    if labels := counts or (not decimals and len(set(text)) == len(text)):
+        notes.append("Left out the unnamed first column, which labels the rows.")
+    return labels
 
 
 def convert(column: ArrowColumn, conventions: Conventions, allocate: Allocate = np.empty) -> Column:
-    kind, types = column.type, pa.types
-    if types.is_dictionary(kind) and not types.is_nested(kind.value_type):
-        return _from_text(column, conventions.with_text(column.name), allocate)
-    if types.is_temporal(kind):
-        return _from_text(column, conventions.with_text(column.name), allocate)
-    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
-        return _from_text(column, conventions, allocate)
-    if _is_numeric(kind) and conventions.keeps_text(column.name):
-        return _from_text(column, conventions, allocate)
-    if _is_numeric(kind):
-        return checked(column.name, _numbers(column, allocate), conventions, allocate)
-    if _is_list(kind) and _is_numeric(kind.value_type):
+    name, kind, types = column.name, column.type, pa.types
+    factor = types.is_dictionary(kind) and not types.is_nested(kind.value_type)
+    if (factor and conventions.trained_unit(name) is None) or types.is_time(kind):
+        conventions = replace(conventions, as_text=conventions.as_text | {fold(name)})
+    dated, lasting = types.is_timestamp(kind) or types.is_date(kind), types.is_duration(kind)
+    if (dated or lasting or _is_numeric(kind)) and not conventions.keeps_text(name):
+        unit = times.UTC_DAYS if getattr(kind, "tz", None) else times.DAYS if dated else ""
+        numbers = checked(name, _numbers(column, allocate), conventions, allocate)
+        return replace(numbers, unit=times.SECONDS if lasting else unit)
+    if factor or types.is_temporal(kind) or _is_numeric(kind) or kind in STRINGS:
+        return _from_text(column, conventions, allocate, factor and (kind.ordered or conventions.from_pandas))
+    if isinstance(kind, LISTS) and _is_numeric(kind.value_type):
         return _from_lists(column, conventions, allocate)
-    return Column(
-        column.name, None, fault=f"Column {column.name!r} holds {kind}, not numbers or text.", note=LEFT_OUT
-    )
+    return Column.left_out(name, "neither numbers nor text")
 
 
 def checked(name: str, values: np.ndarray, conventions: Conventions, allocate: Allocate = np.empty) -> Column:
@@ -111,20 +131,17 @@ def _numbers(column: ArrowColumn, allocate: Allocate) -> np.ndarray:
         kind = pa.uint8()
     values = allocate((column.rows,), kind.to_pandas_dtype())
     for rows, chunk in column.placed_chunks():
-        values[rows] = (chunk if chunk.type == kind else chunk.cast(kind, safe=False)).to_numpy(False)
+        timed = pa.types.is_temporal(chunk.type)
+        values[rows] = times.count(chunk) if timed else chunk.cast(kind, safe=False).to_numpy(False)
     return values
 
 
 def _from_lists(column: ArrowColumn, conventions: Conventions, allocate: Allocate) -> Column:
     lengths = {n for chunk in column.chunks() for n in pc.unique(pc.list_value_length(chunk)).to_pylist()}
     if len(lengths := lengths - {None}) != 1:
-        return Column(
-            column.name, None, fault=f"Column {column.name!r} holds lists of unequal length.", note=LEFT_OUT
-        )
-    width = lengths.pop()
-    values = allocate(
-        (column.rows, width), np.float32 if column.type.value_type == pa.float32() else np.float64
-    )
+        return Column.left_out(column.name, "lists of unequal length")
+    width, single = lengths.pop(), column.type.value_type == pa.float32()
+    values = allocate((column.rows, width), np.float32 if single else np.float64)
     for rows, chunk in column.placed_chunks():
         cells = chunk.flatten().cast(pa.float64(), safe=False).to_numpy(False)
         values[rows] = np.nan
@@ -132,11 +149,10 @@ def _from_lists(column: ArrowColumn, conventions: Conventions, allocate: Allocat
     return checked(column.name, values, conventions, allocate)
 
 
-def _from_text(column: ArrowColumn, conventions: Conventions, allocate: Allocate) -> Column:
+def _from_text(column: ArrowColumn, conventions: Conventions, allocate: Allocate, ordered: bool) -> Column:
     name = column.name
     codes, spellings, counts = _encode(column, allocate)
-    meaning = interpret(name, spellings, counts, conventions)
-    fault = ""
+    meaning, fault = interpret(name, spellings, counts, conventions, ordered), ""
     if meaning.suspects is not None and meaning.suspects.any():
         hits = (rows.start + np.flatnonzero(meaning.suspects[codes[rows]]) for rows in _runs(codes))
         row = next(found[0] for found in hits if len(found))
@@ -146,19 +162,19 @@ def _from_text(column: ArrowColumn, conventions: Conventions, allocate: Allocate
     for rows in _runs(codes):
         values[rows] = meaning.values[codes[rows]]
     if meaning.levels is not None:
-        return Column(name, values, meaning.levels, note=meaning.note)
+        return Column(name, values, meaning.levels, note=meaning.note, ordered=ordered)
     numbers = checked(name, values, conventions, allocate)
-    return Column(name, numbers.values, fault=fault or numbers.fault, note=meaning.note)
+    return Column(name, numbers.values, fault=fault or numbers.fault, note=meaning.note, unit=meaning.unit)
 
 
 def _encode(column: ArrowColumn, allocate: Allocate) -> tuple[np.ndarray, pa.Array, np.ndarray]:
     """Each row's index into the column's distinct strings, those strings, and how often each occurs."""
     codes = allocate((column.rows,), np.int64)
-    dictionaries, offset = [pa.array([], pa.large_string())], 0
+    dictionaries, offset = [pa.array([""], pa.large_string())], 1  # the first stands for a missing cell
     for rows, chunk in column.placed_chunks():
-        encoded = _spell(chunk).fill_null("").dictionary_encode()
-        codes[rows] = np.asarray(encoded.indices, dtype=np.int64) + offset
-        dictionaries.append(encoded.dictionary)
+        encoded = chunk.dictionary_encode()
+        codes[rows] = pc.add(encoded.indices.cast(pa.int64()), offset).fill_null(0)
+        dictionaries.append(_spell(encoded.dictionary).fill_null(""))
         offset += len(encoded.dictionary)
     merged = pa.concat_arrays(dictionaries).dictionary_encode()
     counts = np.zeros(len(merged.dictionary), np.int64)
@@ -168,16 +184,16 @@ def _encode(column: ArrowColumn, allocate: Allocate) -> tuple[np.ndarray, pa.Arr
     return codes, merged.dictionary, counts
 
 
-def _spell(chunk: pa.Array) -> pa.Array:
-    """Values as a text file would have them, so that levels match across formats."""
-    if pa.types.is_dictionary(chunk.type):
-        return _spell(chunk.dictionary).take(chunk.indices)
-    if pa.types.is_floating(chunk.type):
-        chunk = pc.if_else(pc.is_nan(chunk), None, chunk)
-    text = chunk.cast(pa.large_string())
-    if pa.types.is_timestamp(chunk.type) or pa.types.is_time(chunk.type):
-        return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "")
-    return text
+def _spell(values: pa.Array) -> pa.Array:
+    """Values as pandas would write them to a text file, so that levels match across formats."""
+    if pa.types.is_duration(values.type) or pa.types.is_timestamp(values.type):
+        values = pa.array([str(value) for value in values.to_pandas()], pa.string())
+        values = pc.replace_substring_regex(values, r"(-\d\d) 00:00:00$", r"\1")
+    elif pa.types.is_time(values.type):
+        values = pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$", "")
+    elif pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), None, values)
+    return values.cast(pa.large_string())
 
 
 def _runs(values: np.ndarray) -> Iterator[slice]:
@@ -190,15 +206,7 @@ def _fault(name: str, row: int, word: str, complaint: str, others: int = 0) -> s
     return f"Column {name!r} has {word[:40]!r} in data row {row + 1}{more}, {complaint}"
 
 
-def _list_some(names: list[str], most: int = 8) -> str:
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if names[most:] else "")
-
-
 def _is_numeric(kind: pa.DataType) -> bool:
     types = pa.types
     tests = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
     return any(test(kind) for test in tests)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)

@@ -6,189 +6,171 @@ file in parallel; Python's ``csv`` reads the rest, and knows on which line a mis
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import csv
-import gzip
-import io
 import re
-from collections.abc import Generator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.csv
-import webencodings
 
+from bbvi import memory
 from bbvi.data.readers.cells import LONG_IDENTIFIER, MISSING, Conventions
-from bbvi.data.readers.dialect import NO_DELIMITER, QuotingError, guess_delimiter, split_records
 from bbvi.data.readers.grid import Grid, collect, to_table
-from bbvi.data.readers.layout import SAMPLE_ROWS, Layout, Record, find_layout
+from bbvi.data.readers.layout import SAMPLE_ROWS, Layout, Record, find_layout, looks_numeric
 from bbvi.data.readers.numerals import guess_decimal
+from bbvi.data.readers.text import MAX_LINE, TextFile
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 
-MAX_LINE = 2**24
+MARKS = "\t;|,"  # in order of preference: where two split every line evenly, the comma is the decimal one
+NO_DELIMITER = "\x1f"  # a file of one column
 SAMPLE_CHARACTERS = 2**20
-NOT_TEXT = "it is a binary file of no known kind. If it is UTF-16 text, set data.encoding=utf-16-le."
+# Measured peaks: Arrow's copy of a cell and ours; a row's bookkeeping; a level as a Python string.
+CELL_BYTES, ROW_BYTES, LEVEL_BYTES = 20, 32, 160
 
 
-@dataclass(frozen=True)
-class TextFile:
-    path: Path
-    gzipped: bool
-    encoding: str
-
-    def open_bytes(self) -> io.BufferedReader | gzip.GzipFile:
-        return gzip.GzipFile(self.path) if self.gzipped else self.path.open("rb")
-
-    def with_marked_encoding(self) -> TextFile:
-        """The file under the encoding that its byte-order mark declares, if it has one."""
-        with self.open_bytes() as stream:
-            given = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
-            return replace(self, encoding=webencodings.decode(stream.read(3), given)[1].codec_info.name)
-
-    def lines(self) -> Generator[str, None, None]:
-        with io.TextIOWrapper(self.open_bytes(), self.encoding, newline="") as text:
-            line = text.readline(MAX_LINE).removeprefix("\ufeff")
-            while line:
-                if len(line) >= MAX_LINE - 1:
-                    raise InputError(f"it has a line of over {MAX_LINE:,} characters, which is the limit.")
-                yield line
-                line = text.readline(MAX_LINE)
+class QuotingError(InputError):
+    """The text breaks CSV's rules for quotes."""
 
 
-def read_delimited(
-    file: TextFile, delimiter: str | None, header: bool | int | None, conventions: Conventions
-) -> Table:
-    file = file.with_marked_encoding()
+def read_delimited(file: TextFile, conventions: Conventions) -> Table:
     field_limit = csv.field_size_limit(MAX_LINE)  # a document is one field
     try:
-        return _read(file, delimiter, header, conventions)
-    except UnicodeError as error:
-        raise InputError(_explain(error, file.encoding)) from None
+        lines = _first_lines(file)
+        delimiter = conventions.delimiter or _sniff(lines)
+        sample = list(_split(lines, delimiter))
+        layout = find_layout(sample, conventions.header)
+        body = [record.cells for record in sample if record.line >= layout.first_line]
+        cells = pa.array([cell for row in body for cell in row], pa.string())
+        conventions = replace(conventions, typed=False, likely_decimal=guess_decimal(cells, delimiter))
+        if conventions.likely_decimal == "," and not conventions.decimal:
+            layout.notes.append("Read numbers with a decimal comma.")
+        grid, start = None, "".join(lines)
+        if len(lines) >= SAMPLE_ROWS or len(start) >= SAMPLE_CHARACTERS:
+            columns = list(zip(*(row for row in body if len(row) == len(layout.names)), strict=True))
+            plain = _plain_columns(layout.names, columns, conventions)
+            _require_memory(file, lines, len(cells), [c for j, c in enumerate(columns) if j not in plain])
+            grid = _parse_regular(file, delimiter, layout, start, plain, conventions)
+        return to_table(grid or _parse_any(file, delimiter, layout), layout, conventions)
     finally:
         csv.field_size_limit(field_limit)
 
 
-def _read(
-    file: TextFile, delimiter: str | None, header: bool | int | None, conventions: Conventions
-) -> Table:
-    lines = _first_lines(file)
-    delimiter = delimiter or guess_delimiter(lines)
-    sample = list(split_records(lines, delimiter, strict=False))
-    layout = find_layout(sample, header)
-    body = [record for record in sample if record.line >= layout.first_line]
-    cells = pa.array([cell for record in body for cell in record.cells], pa.string())
-    conventions = replace(conventions, typed=False, likely_decimal=guess_decimal(cells, delimiter))
-    if conventions.likely_decimal == "," and not conventions.decimal:
-        layout = replace(layout, notes=(*layout.notes, "Read numbers with a decimal comma."))
-    grid = None
-    if len(lines) >= SAMPLE_ROWS or sum(map(len, lines)) >= SAMPLE_CHARACTERS:
-        grid = _parse_regular(file, delimiter, layout, "".join(lines), body, conventions)
-    if grid is None:
-        grid, layout = _parse_any(file, delimiter, layout)
-    return to_table(grid, layout, conventions)
-
-
 def _first_lines(file: TextFile) -> list[str]:
-    lines: list[str] = []
-    size = 0
-    with contextlib.closing(file.lines()) as source:
+    lines, size = [], 0
+    with closing(file.lines()) as source:
         for line in source:
             lines.append(line)
             size += len(line)
             if len(lines) >= SAMPLE_ROWS or (size >= SAMPLE_CHARACTERS and len(lines) >= 10):
                 break
-    start = "".join(lines)[:4096]
-    if not start.strip():
-        raise InputError("it is empty.")
-    if _is_binary(start):
-        raise InputError(NOT_TEXT)
     return lines
 
 
-def _parse_any(file: TextFile, delimiter: str, layout: Layout) -> tuple[Grid, Layout]:
-    def parse(quoted: bool) -> Grid:
-        with contextlib.closing(file.lines()) as lines:
-            body = (line if number >= layout.first_line else "" for number, line in enumerate(lines, 1))
-            return collect(split_records(body, delimiter, strict=True, quoted=quoted), len(layout.names))
+def _sniff(lines: list[str]) -> str:
+    """`csv.Sniffer` chooses among the marks that most lines hold, outside quotes, comments and prose."""
+    if declared := re.match(r'"?sep=(.)"?\W*$', "".join(lines[:1])):  # Excel's convention
+        return declared[1]
+    text = "".join(line for line in lines if line.strip() and not line.startswith(("# ", "##")))
+    top, *rest = lines = re.split(r"[\r\n]+", re.sub(r'"(?<![^\s,;|]")[^"]*"', "0", text).strip("\r\n"))
+    if not re.search(f"[{MARKS}]", top):  # a title, or the name of the only column
+        lines = [re.sub(r"[,;] (?=[^\W\d])|^-?\d+,\d+\s*$", " ", line) for line in rest]
+    last = lines[-20:]
+    marks = "".join(m for m in MARKS if last and 2 * sum(m in line for line in last) >= len(last))
+    if len(marks) > 1:
+        sniffer = csv.Sniffer()
+        sniffer.preferred = list(marks)
+        try:
+            return sniffer.sniff(re.sub(f"[^{marks}\n]+", "", "\n".join(lines)), marks).delimiter
+        except csv.Error:
+            raise InputError(
+                f"its fields may be parted by any of {list(marks)}; set data.delimiter."
+            ) from None
+    rows = [line.split() for line in rest[len(rest) // 2 :] or [top]]
+    even = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1 and " " in top.strip()
+    numbers = sum(map(looks_numeric, rows[0]))  # spaces also part words
+    spaced = even and numbers and (numbers == len(rows[0]) or len(rows[0]) - len(top.split()) in (0, 1))
+    return marks or (" " if spaced else NO_DELIMITER)
 
+
+def _split(
+    lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True
+) -> Iterator[Record]:
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
+    line = 1
     try:
-        return parse(quoted=True), layout
+        for cells in reader:
+            yield Record(line, cells)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise QuotingError(f"line {line} has a quote that is never closed, or text after one.") from None
+
+
+def _require_memory(file: TextFile, lines: list[str], cells: int, texts: list[tuple[str, ...]]) -> None:
+    """Scale what the first lines take up to the file. Strings seen once tell how many more will be new."""
+    new = [cell for column in texts for cell, count in Counter(column).items() if count == 1]
+    needed = CELL_BYTES * cells + ROW_BYTES * len(lines) + sum(LEVEL_BYTES + 4 * len(cell) for cell in new)
+    needed += sum(len(cell) for column in texts for cell in column)
+    scale = file.size() / len("".join(lines).encode(file.encoding))
+    memory.require(needed * scale, "it", "Save it as Parquet or .npy, which are streamed.")
+
+
+def _parse_any(file: TextFile, delimiter: str, layout: Layout, quoted: bool = True) -> Grid:
+    try:
+        with closing(file.lines()) as lines:
+            body = (line if number >= layout.first_line else "" for number, line in enumerate(lines, 1))
+            return collect(_split(body, delimiter, True, quoted), layout)
     except QuotingError:
-        if delimiter not in ("\t", NO_DELIMITER):  # these two are often written without quoting
+        if not quoted or delimiter not in ("\t", NO_DELIMITER):  # these two are often written without quoting
             raise
-        return parse(quoted=False), replace(layout, notes=(*layout.notes, "Read quotes as ordinary text."))
+        layout.notes.append("Read quotes as ordinary text.")
+        return _parse_any(file, delimiter, layout, quoted=False)
 
 
 def _parse_regular(
-    file: TextFile, delimiter: str, layout: Layout, start: str, body: list[Record], conventions: Conventions
+    file: TextFile, delimiter: str, layout: Layout, start: str, plain: set[int], conventions: Conventions
 ) -> Grid | None:
     """The file as Arrow parses it, or None wherever that might differ from ``_parse_any``."""
     if f'{delimiter} "' in start or not delimiter.isascii():
         return None
-    decimal = conventions.decimal or conventions.likely_decimal
-    numeric = _plain_columns(layout, body, conventions)
     keys = [str(j) for j in range(len(layout.names))]
-    for floats in [numeric, set()] if numeric else [numeric]:
+    read = pyarrow.csv.ReadOptions(column_names=keys, skip_rows=layout.first_line - 1, encoding=file.encoding)
+    parse = pyarrow.csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values='"' in start, ignore_empty_lines=not layout.blank_is_row
+    )
+    for floats in [plain, set()] if plain else [plain]:
+        convert = pyarrow.csv.ConvertOptions(
+            column_types={key: pa.float64() if int(key) in floats else pa.string() for key in keys},
+            null_values=sorted(MISSING | conventions.missing),
+            decimal_point=conventions.mark or NO_DELIMITER,  # while it is open, only whole numbers pass
+        )
         try:
             with pa.input_stream(file.path, compression="gzip" if file.gzipped else None) as stream:
-                parsed = pyarrow.csv.read_csv(
-                    stream,
-                    pyarrow.csv.ReadOptions(
-                        column_names=keys, skip_rows=layout.first_line - 1, encoding=file.encoding
-                    ),
-                    pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values='"' in start),
-                    pyarrow.csv.ConvertOptions(
-                        column_types={
-                            key: pa.float64() if int(key) in floats else pa.string() for key in keys
-                        },
-                        null_values=sorted(MISSING | conventions.missing),
-                        decimal_point=decimal or NO_DELIMITER,  # while it is open, only whole numbers pass
-                    ),
-                )
+                grid = Grid(pyarrow.csv.read_csv(stream, read, parse, convert).columns)
         except pa.ArrowInvalid:
             continue
-        grid = Grid(parsed.columns)
-        if any(_has_line_break(column) for column in grid.columns if column.type == pa.string()):
+        texts = (chunk for column in grid.columns if column.type == pa.string() for chunk in column.chunks)
+        if any(b"\n" in (text := chunk.buffers()[2].to_pybytes()) or b"\r" in text for chunk in texts):
             return None  # perhaps an unclosed quote, which Arrow lets swallow rows
-        # Among floats a blank and an NA look alike, and only blanks make a row empty or a footnote.
-        if not any(column.null_count for column in grid.columns) or grid.filled().min() > 1:
-            return grid
+        # Among floats a blank and an NA look alike, and only blanks make the last row empty or a footnote.
+        if not floats or len(grid.cells(-1)) >= min(2, len(keys)):
+            return grid if len(keys) > 1 or grid.cells(-1) else None
     return None
 
 
-def _has_line_break(column: pa.ChunkedArray) -> bool:
-    characters = (chunk.buffers()[2].to_pybytes() for chunk in column.chunks)
-    return any(b"\n" in text or b"\r" in text for text in characters)
-
-
-def _plain_columns(layout: Layout, body: list[Record], conventions: Conventions) -> set[int]:
+def _plain_columns(names: list[str], columns: list[tuple[str, ...]], conventions: Conventions) -> set[int]:
     """The columns whose sampled cells are all numbers that need no second look."""
-    mark = re.escape(conventions.decimal or conventions.likely_decimal or "")
+    mark = re.escape(conventions.mark or "")
     plain = re.compile(rf"(?!{LONG_IDENTIFIER})[-+]?(\d+({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?")
-    rows = [record.cells for record in body if len(record.cells) == len(layout.names)]
-    absent = MISSING | conventions.missing
     return {
         j
-        for j, cells in enumerate(zip(*rows, strict=True))
-        if not conventions.keeps_text(layout.names[j])
-        and (present := set(cells) - absent)
+        for j, cells in enumerate(columns)
+        if not conventions.keeps_text(names[j])
+        and (present := set(cells) - MISSING - conventions.missing)
         and all(len(cell) < 60 and plain.fullmatch(cell) for cell in present)
     }
-
-
-def _is_binary(text: str) -> bool:
-    return len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) > max(2, len(text) / 25)
-
-
-def _explain(error: UnicodeError, encoding: str) -> str:
-    seen = ""
-    if isinstance(error, UnicodeDecodeError):
-        if encoding == "utf-8" and _is_binary(error.object.decode("latin-1")):
-            return NOT_TEXT
-        seen = f" (near {error.object[max(0, error.start - 12) : error.end + 12]!r})"
-    return (
-        f"it is not {encoding} text{seen}. Name its encoding, as in data.encoding=cp1252 for Western Windows."
-    )

@@ -8,9 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 import python_calamine as calamine
 
+from bbvi import memory
 from bbvi.data.readers.cells import Conventions
 from bbvi.data.readers.grid import collect, to_table
 from bbvi.data.readers.layout import SAMPLE_ROWS, Record, find_layout
@@ -19,40 +21,54 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 
 MAX_CELLS = 20_000_000
+FAR = 20  # empty rows or columns, beyond which a lone cell is no part of the table
+CELL_BYTES = 80  # as a Python object, as text and as a number
 
 
-def read_excel(
-    path: Path, sheet: str | int | None, header: bool | int | None, conventions: Conventions
-) -> Table:
+def read_excel(path: Path, conventions: Conventions) -> Table:
     try:
         with path.open("rb") as stream, calamine.CalamineWorkbook.from_filelike(stream) as workbook:
-            chosen, notes = _choose_sheet(workbook, sheet)
+            chosen, notes = _choose_sheet(workbook, conventions.sheet)
     except calamine.PasswordError:
         raise InputError("the workbook has a password; save a copy without one.") from None
     except calamine.CalamineError as error:
-        raise InputError(
-            f"it is a damaged workbook, or an archive that must be unpacked first ({error})."
-        ) from None
+        if "Cell limit" in str(error):
+            raise InputError(
+                "a sheet spans over 100 million cells. If that is for a stray cell far from the table "
+                "(Ctrl+End finds it), delete that cell's row and column; or save the table as CSV."
+            ) from None
+        raise InputError(f"it is a damaged workbook, or an archive to unpack first ({error}).") from None
     if chosen.start is None:
         raise InputError(f"sheet {chosen.name!r} is empty.")
-    if chosen.height * chosen.width > MAX_CELLS:
-        raise InputError(f"sheet {chosen.name!r} has over {MAX_CELLS:,} cells, the limit; save it as CSV.")
-    rows: list[Any] = chosen.to_python(preserve_errors=True)
-    decimal = conventions.decimal or "."
+    rows = _without_stray(chosen.to_python(preserve_errors=True), notes)
+    if len(rows) * len(rows[0]) > MAX_CELLS:
+        raise InputError(f"sheet {chosen.name!r} spans over {MAX_CELLS:,} cells, the limit; save it as CSV.")
+    memory.require(CELL_BYTES * len(rows) * len(rows[0]), "it", "Save it as CSV or Parquet.")
     records = (
-        Record(line, [_spell(cell, decimal) for cell in row])
+        Record(line, [_spell(cell, conventions.decimal or ".") for cell in row])
         for line, row in enumerate(rows, chosen.start[0] + 1)
     )
     sample = list(islice(records, SAMPLE_ROWS))
-    layout = find_layout(sample, header)
-    body = (record for record in chain(sample, records) if record.line >= layout.first_line)
-    text = pa.array(
-        [cell for row in rows[:SAMPLE_ROWS] for cell in row if isinstance(cell, str)], pa.string()
-    )
+    layout = find_layout(sample, conventions.header)
+    layout.notes[:0] = notes
+    text = pa.array([c for row in rows[:SAMPLE_ROWS] for c in row if isinstance(c, str)], pa.string())
     conventions = replace(conventions, typed=False, likely_decimal=guess_decimal(text, None))
-    return to_table(
-        collect(body, len(layout.names)), replace(layout, notes=(*notes, *layout.notes)), conventions
-    )
+    return to_table(collect(chain(sample, records), layout), layout, conventions)
+
+
+def _without_stray(rows: list[Any], notes: list[str]) -> list[Any]:
+    """The rows without a lone cell far below or beside them."""
+    filled = [i for i, row in enumerate(rows) if row.count("") < len(row)]
+    if len(filled) < 2:
+        return rows
+    below = filled[-1] - filled[-2] > FAR and rows[filled[-1]].count("") == len(rows[0]) - 1
+    beside = len(rows[0]) > FAR and sum(FAR - rows[i][-FAR:].count("") for i in filled) == 1
+    if not (below or beside):
+        return rows
+    notes.append("Left out a lone cell far from the table.")
+    rows = rows[: filled[-2] + 1] if below else [row[:-1] for row in rows]
+    width = max(j for row in rows if row.count("") < len(row) for j, cell in enumerate(row) if cell != "")
+    return [row[: width + 1] for row in rows]
 
 
 def _choose_sheet(
@@ -68,21 +84,18 @@ def _choose_sheet(
                 f"it has no sheet {sheet!r}; data.sheet= takes one of {names}, or a number from 1."
             )
         return workbook.get_sheet_by_name(matches[0], load_merged_cells=False), []
-    visible = [
-        workbook.get_sheet_by_name(entry.name, load_merged_cells=False)
-        for entry in workbook.sheets_metadata
-        if entry.typ == calamine.SheetTypeEnum.WorkSheet
-        and entry.visible == calamine.SheetVisibleEnum.Visible
-    ]
-    filled = [candidate for candidate in visible if candidate.start is not None]
-    if not filled:
+    shown = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
+    visible = [entry.name for entry in workbook.sheets_metadata if (entry.typ, entry.visible) == shown]
+    first = None
+    for name in visible:
+        candidate = workbook.get_sheet_by_name(name, load_merged_cells=False)
+        first = first or (candidate if candidate.start else None)
+        if min(candidate.height - 1, candidate.width) > 1:
+            first = candidate
+            break
+    if first is None:
         raise InputError("it is empty.")
-    chosen = next(
-        (candidate for candidate in filled if min(candidate.height - 1, candidate.width) > 1), filled[0]
-    )
-    return chosen, [f"Read sheet {chosen.name!r} of {names}; data.sheet= picks another."] if filled[
-        1:
-    ] else []
+    return first, [f"Read sheet {first.name!r} of {names}; data.sheet= picks another."] if visible[1:] else []
 
 
 def _spell(cell: object, decimal: str) -> str:
@@ -93,4 +106,6 @@ def _spell(cell: object, decimal: str) -> str:
         return (text + padding).replace(".", decimal)
     if isinstance(cell, datetime.datetime):
         return str(cell).removesuffix(" 00:00:00")
+    if isinstance(cell, datetime.timedelta):
+        return str(pd.Timedelta(cell))
     return cell.value if isinstance(cell, calamine.CellError) else str(cell)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 OTHER_MARK = {".": ",", ",": "."}
-UNIT = r"^[-+(]?(?P<before>[$€£¥] ?)?[-+]?[\d.,' ]*\d(?P<after> ?[%$€£¥]| [A-Za-zµμ°][\w/²³]{0,5})?\)?$"
+WITH_UNIT = (
+    r"^(?P<sign>[-−+(]?)(?P<before>[$€£¥]?) ?(?P<digits>[-+]?[\d.,' ]*\d)"
+    r"(?P<after> ?[%$€£¥]| [A-Za-zµμ°][\w/²³]{0,5}|)(?P<close>\)?)$"
+)
 
 
 def parse_numbers(text: pa.Array, decimal: str) -> np.ndarray:
@@ -39,17 +40,14 @@ def guess_decimal(cells: pa.Array, delimiter: str | None) -> str | None:
     return None if in_doubt else "."
 
 
-def strip_unit(text: pa.Array) -> tuple[pa.Array, str]:
-    """The strings without the unit or currency that nearly all their numbers carry, and that unit."""
+def split_units(text: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """The strings without their unit or currency, and that unit, which is "" where there is none."""
+    nothing = pa.scalar("", text.type)
     if not pc.match_substring_regex(text, r"[%$€£¥]|\d \D").true_count:
-        return text, ""
-    affixes = pc.extract_regex(text, UNIT).drop_null().flatten()
-    joined = pc.binary_join_element_wise(*affixes, pa.scalar("", text.type))
-    for unit, count in Counter(pc.utf8_trim_whitespace(joined).to_pylist()).most_common(1):
-        if unit and count >= 0.9 * len(joined):
-            pattern = rf"^([-+(]?)\Q{unit}\E ?|(\d) ?\Q{unit}\E(\)?)$"
-            return pc.replace_substring_regex(text, pattern, r"\1\2\3"), unit
-    return text, ""
+        return text, pa.repeat(nothing, len(text))
+    sign, before, digits, after, close = pc.extract_regex(text, WITH_UNIT).flatten()
+    units = pc.utf8_trim_whitespace(pc.binary_join_element_wise(before, after, nothing))
+    return pc.coalesce(pc.binary_join_element_wise(sign, digits, close, nothing), text), units.fill_null("")
 
 
 def _separator(decimal: str) -> str:

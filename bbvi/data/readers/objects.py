@@ -4,71 +4,78 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from bbvi.data.readers.cells import Conventions
-from bbvi.data.readers.columns import ArrowColumn, Column, assemble, checked, convert
-from bbvi.data.readers.grid import is_row_labels
-from bbvi.data.table import Table, fold
+from bbvi.data.readers.columns import UNNAMED, ArrowColumn, Column, assemble, checked, convert, labels_rows
+from bbvi.data.table import Table, fold, some
 from bbvi.errors import InputError
 
 
-def read_object(source: Any, conventions: Conventions, rows_of: str | None = None) -> Table:
-    library = type(source).__module__.partition(".")[0]
-    if library == "polars" and hasattr(source, "collect"):
+def read_object(source: Any, conventions: Conventions) -> Table:
+    if type(source).__module__.startswith("polars") and hasattr(source, "collect"):
         source = source.collect()
     if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
         names = dict.fromkeys(name for row in source for name in row)
         source = {name: np.fromiter((row.get(name) for row in source), object) for name in names}
     if hasattr(source, "to_frame"):  # a series
         source = source.to_frame("x" if source.name in (None, "") else source.name)
-    if hasattr(source, "iloc"):
-        table = _from_frame([(name, _to_arrow(series)) for name, series in source.items()], conventions)
-        return replace(table, index=source.index)
+    if isinstance(source, pd.DataFrame):
+        return replace(_from_frame(list(source.items()), conventions), index=source.index)
     if hasattr(source, "__arrow_c_stream__"):
         frame = pa.table(source)
         return _from_frame(list(zip(frame.column_names, frame.columns, strict=True)), conventions)
     if isinstance(source, np.ndarray) and source.dtype.names:
         source = {name: source[name] for name in source.dtype.names}
-    if isinstance(source, Mapping):
-        return _from_mapping(source, conventions, rows_of)
-    if not (hasattr(source, "shape") or isinstance(source, list | tuple | range)):
+    if not (hasattr(source, "shape") or isinstance(source, Mapping | list | tuple | range)):
         raise InputError(f"Data must be a path, a frame, a dict or an array, not {type(source).__name__}.")
-    return _from_mapping({"x": source}, conventions, None)
+    return _from_mapping(source if isinstance(source, Mapping) else {"x": source}, conventions)
 
 
-def _from_frame(arrays: list[tuple[Any, pa.Array]], conventions: Conventions) -> Table:
-    notes = []
-    if len(arrays) > 1 and is_row_labels(str(arrays[0][0]), arrays[0][1]):
-        arrays, notes = arrays[1:], ["Left out the unnamed first column, which labels the rows."]
-    return assemble([convert(ArrowColumn.of(str(name), array), conventions) for name, array in arrays], notes)
+def _from_frame(items: list[tuple[Any, Any]], conventions: Conventions) -> Table:
+    notes: list[str] = []
+    if len(items) > 1 and UNNAMED.fullmatch(name := str(items[0][0])):
+        items = items[labels_rows(name, _to_arrow(items[0][1])[0], notes) :]
+    return assemble([_convert(str(name), values, conventions) for name, values in items], notes)
 
 
-def _from_mapping(source: Mapping, conventions: Conventions, rows_of: str | None) -> Table:
-    entries = {str(name): _to_array(str(name), value) for name, value in source.items()}
+def _from_mapping(source: Mapping, conventions: Conventions) -> Table:
+    labelled, index = _aligned({k: v for k, v in source.items() if isinstance(v, pd.Series | pd.DataFrame)})
+    entries = {str(name): _to_array(str(name), value) for name, value in {**source, **labelled}.items()}
     lengths = {name: entry.shape[0] for name, entry in entries.items() if entry.ndim}
     if not lengths:
         raise InputError("The data has no rows: it needs at least one array or list.")
-    defining = [name for name in lengths if fold(name) == fold(str(rows_of))]
-    if rows_of is not None and defining:
-        rows = lengths[rows_of if rows_of in lengths else defining[0]]
-    else:  # the commonest length, and of equally common ones the greatest
-        rows = max((count, length) for length, count in Counter(lengths.values()).items())[1]
+    defining = [lengths[name] for name in lengths if fold(name) == fold(conventions.rows_of or "")]
+    commonest = max((count, length) for length, count in Counter(lengths.values()).items())[1]
+    rows = lengths.get(conventions.rows_of or "", defining[0] if defining else commonest)
     columns = [_column(name, entries[name], conventions) for name in lengths if lengths[name] == rows]
     constants = {name: _constant(entry) for name, entry in entries.items() if lengths.get(name) != rows}
-    return replace(assemble(columns), constants=constants)
+    return replace(assemble(columns), constants=constants, index=index if len(index) == rows else None)
+
+
+def _aligned(entries: dict[Any, Any]) -> tuple[dict[Any, Any], pd.Index]:
+    """Series and frames on the index that pandas gives them together. Far shorter ones are not about rows."""
+    longest = max(map(len, entries.values()), default=0)
+    entries = {name: entry for name, entry in entries.items() if 2 * len(entry) >= longest}
+    try:
+        index = pd.DataFrame({name: pd.Series(False, entry.index) for name, entry in entries.items()}).index
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The series {some(list(entries))} cannot be aligned by index: {error}.") from None
+    return {name: e if e.index.equals(index) else e.reindex(index) for name, e in entries.items()}, index
 
 
 def _to_array(name: str, value: Any) -> Any:
     """A NumPy array, a CSR matrix or a series, without a copy where that is possible."""
     if hasattr(value, "tocsr"):
         return value.tocsr()
-    if hasattr(value, "iloc") and value.ndim == 1:
-        return value  # keeps a categorical's type
+    if isinstance(value, pd.Series | pd.Categorical | pd.Index):
+        return pd.Series(value)  # keeps categories and time zones
     if hasattr(value, "detach"):
         tensor = value.detach().cpu().to_dense()
         return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
@@ -108,18 +115,26 @@ def _column(name: str, entry: Any, conventions: Conventions) -> Column:
             entry = entry.astype(entry.dtype.newbyteorder())
         if entry.dtype.kind in "biuf" and not (entry.ndim == 1 and conventions.keeps_text(name)):
             return checked(name, entry.view(np.uint8) if entry.dtype == bool else entry, conventions)
-    return convert(ArrowColumn.of(name, _to_arrow(entry)), conventions)
+    return _convert(name, entry, conventions)
 
 
-def _to_arrow(values: Any) -> pa.Array:
-    if getattr(values.dtype, "kind", "") == "S":
+def _convert(name: str, values: Any, conventions: Conventions) -> Column:
+    array, typed = _to_arrow(values)
+    conventions = replace(conventions, typed=typed, from_pandas=isinstance(values, pd.Series))
+    return convert(ArrowColumn.of(name, array), conventions)
+
+
+def _to_arrow(values: Any) -> tuple[pa.Array, bool]:
+    """The values, and whether they have one type. Mixed or exotic cells go by their text."""
+    if isinstance(values, pa.ChunkedArray):
+        return values, True
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        codes, categories = values.cat.codes.to_numpy(), _to_arrow(values.cat.categories.to_series())[0]
+        categories = pa.chunked_array([categories]).combine_chunks()
+        return pa.DictionaryArray.from_arrays(codes, categories, mask=codes < 0), True
+    if values.dtype.kind == "S":
         values = np.char.decode(values, "utf-8", "backslashreplace")
-    try:
-        array = pa.array(values, from_pandas=True)
-        if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):
-            return array
-    except (pa.ArrowException, OverflowError, TypeError):
-        pass
-    import pandas as pd  # mixed or exotic cells, such as periods and intervals, go by their text
-
-    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in values], pa.string())
+    with suppress(pa.ArrowException, OverflowError, TypeError):
+        if not isinstance((array := pa.array(values, from_pandas=True)).type, pa.BaseExtensionType):
+            return array, True
+    return pa.array([None if pd.isna(cell) is True else str(cell) for cell in values], pa.string()), False

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,30 +46,31 @@ class Spool:
 
 
 def read_parquet(path: Path, conventions: Conventions) -> Table:
-    files = _parts(path) if path.is_dir() else [path]
+    """As pandas reads it: a saved index is no column, and ``key=value`` folders add factors."""
+    files = sorted((f for f in path.rglob("*") if _is_part(f, path)), key=str) if path.is_dir() else [path]
     if not files:
         raise InputError("it is a folder with no Parquet files in it; name one file.")
     try:
         dataset = _open(files, path)
-        rows, spool = dataset.count_rows(), Spool()
-        fields = [field for field in dataset.schema if not re.fullmatch(r"__index_level_\d+__", field.name)]
+        rows, spool, saved = dataset.count_rows(), Spool(), dataset.schema.pandas_metadata or {}
+        index = [name for name in saved.get("index_columns", []) if name in dataset.schema.names]
+        fields = [field for field in dataset.schema if field.name not in index]
         columns = [ArrowColumn(f.name, f.type, rows, partial(_chunks, dataset, f.name)) for f in fields]
-        return assemble([convert(column, conventions, spool.allocate) for column in columns])
+        conventions = replace(conventions, from_pandas=bool(saved))
+        table = assemble([convert(column, conventions, spool.allocate) for column in columns])
+        if saved and conventions.trained is not None:  # new rows' results line up with pandas' frame
+            table = replace(table, index=dataset.to_table(columns=index).to_pandas().index)
     except pa.ArrowException as error:
         raise InputError(f"it is not valid Parquet ({str(error).splitlines()[0]})") from None
+    advice = "{!r} is the saved frame's index, not a column; save the frame after reset_index()."
+    return replace(table, faults=table.faults | {n: advice.format(n) for n in index if n[:2] != "__"})
 
 
-def _parts(folder: Path) -> list[Path]:
-    """The folder's Parquet files, also in ``key=value`` subfolders, with part-2 before part-10."""
-    files = []
-    for entry in sorted(folder.iterdir(), key=lambda e: re.sub(r"\d+", lambda m: m[0].zfill(20), e.name)):
-        if entry.name.startswith((".", "_")):
-            continue
-        if entry.is_dir():
-            files += _parts(entry) if "=" in entry.name else []
-        elif entry.suffix.lower() in SUFFIXES:
-            files.append(entry)
-    return files
+def _is_part(file: Path, folder: Path) -> bool:
+    if not file.is_file() or any(part.startswith((".", "_")) for part in file.relative_to(folder).parts):
+        return False
+    with file.open("rb") as stream:
+        return file.suffix.lower() in SUFFIXES or stream.read(4) == b"PAR1"
 
 
 def _open(files: list[Path], base: Path) -> ds.Dataset:
@@ -82,16 +83,14 @@ def _open(files: list[Path], base: Path) -> ds.Dataset:
                 f"{file.name} and {files[0].name} differ in the columns {sorted(differing)[:8]}."
             )
     streaming = ds.ParquetFragmentScanOptions(use_buffered_stream=True, buffer_size=2**20, pre_buffer=False)
-    open_dataset = partial(
-        ds.dataset,
+    dataset = ds.dataset(
         [str(file) for file in files],
         format=ds.ParquetFileFormat(default_fragment_scan_options=streaming),
-        partitioning="hive" if base.is_dir() else None,
+        partitioning=ds.HivePartitioning.discover(infer_dictionary=True) if base.is_dir() else None,
         partition_base_dir=str(base),
     )
-    return open_dataset(
-        schema=pa.unify_schemas([open_dataset().schema, *schemas], promote_options="permissive")
-    )
+    schema = pa.unify_schemas([dataset.schema, *schemas], promote_options="permissive")
+    return ds.FileSystemDataset(list(dataset.get_fragments()), schema, dataset.format, dataset.filesystem)
 
 
 def _chunks(dataset: ds.Dataset, name: str) -> Iterator[pa.Array]:
