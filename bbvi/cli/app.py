@@ -20,6 +20,8 @@ from bbvi.cli.messages import explained
 from bbvi.errors import InputError
 from bbvi.training.folder import CLAIM, RESULTS, Folder
 
+SWEEP_RECORDS = ("multirun.yaml", "optimization_results.yaml", "best_config.yaml")  # of the various sweepers
+
 
 class Guard(Callback):
     """Refuses a used folder before Hydra writes its own records over those that are there."""
@@ -33,7 +35,7 @@ class Guard(Callback):
         with explained():
             folder = Folder(config.hydra.sweep.dir)
             used = (path for name in (CLAIM, *RESULTS) for path in folder.path.rglob(name))
-            if is_first_process() and folder.holds("multirun.yaml") and any(used):
+            if is_first_process() and any(map(folder.holds, SWEEP_RECORDS)) and any(used):
                 raise InputError(
                     f"{folder.shown} already holds a sweep, which is never overwritten. "
                     "Name another hydra.sweep.dir."

@@ -24,6 +24,8 @@ TAKES_A_VALUE = re.compile(r"-(c[dpn]?|p|i)|--(cfg|config-\w+|package|info|exper
 
 def for_hydra(arguments: list[str], config_name: str, extra: str) -> list[str]:
     """The overrides, with one ``extra``, and then the flags: argparse wants the overrides in one stretch."""
+    if {"-sc", "--shell-completion"} & set(arguments):  # its KEY=VALUE is a command
+        return arguments
     sweeping = any(a in ("-m", "--multirun", "hydra.mode=MULTIRUN") for a in arguments)
     overrides, flags = [], []
     for before, argument in pairwise(["", *arguments]):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -45,16 +44,12 @@ def scored_data(posterior: Posterior) -> str:
     return digest.hexdigest()
 
 
-def metric_names(metric: Any) -> list[str]:
-    return [str(name) for name in (metric if isinstance(metric, list) else [metric or "auto"])]
-
-
 def optimized(figures: Figures, metric: Any) -> dict[str, float]:
     """The figures that ``optimized_metric`` names. A sweeper that minimises gets an ELBO's negative."""
     numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
     chosen = {}
-    for position, asked in enumerate(metric_names(metric)):
-        name = next(name for name in PREFERRED if name in numbers) if asked == "auto" else asked
+    for position, asked in enumerate(metric if isinstance(metric, list) else [metric or "auto"]):
+        name = next(name for name in PREFERRED if name in numbers) if asked == "auto" else str(asked)
         if name not in numbers:
             raise InputError(f"This run has no optimized_metric={name}. It has {', '.join(numbers)}.")
         if HIGHER_IS_BETTER.search(name) and _minimises(position):
@@ -64,10 +59,10 @@ def optimized(figures: Figures, metric: Any) -> dict[str, float]:
     return chosen
 
 
-def for_sweeper(chosen: dict[str, float], metric: Any) -> float | list[float]:
-    """A refused run has nothing ``chosen``, and NaN marks its trial as failed."""
-    values = list(chosen.values()) or [math.nan] * len(metric_names(metric))
-    return values if len(values) > 1 else values[0]
+def for_sweeper(chosen: dict[str, float]) -> float | list[float] | None:
+    """A refused run has nothing ``chosen``. Optuna's sweeper goes on after None, and ends at a NaN."""
+    values = list(chosen.values())
+    return values[0] if len(values) == 1 else values or None
 
 
 def _minimises(position: int) -> bool:

@@ -58,12 +58,13 @@ def _explain(error: Exception) -> str | None:
 
 def _failed_allocation(error: BaseException | None) -> BaseException | None:
     """The one behind this error, which may have been taken for a damaged file or a faulty model."""
+    innermost = None
     while error is not None:
         if (
             isinstance(error, MemoryError)  # NumPy's and Arrow's too
             or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
             or (isinstance(error, RuntimeError | OSError | ImportError) and NO_MEMORY.search(str(error)))
         ):
-            return error
+            innermost = error
         error = error.__cause__ or error.__context__
-    return None
+    return innermost

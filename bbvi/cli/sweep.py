@@ -53,7 +53,7 @@ class Sweep(app.Guard):
             folder.mkdir(parents=True, exist_ok=True)
             self.reports = Path(tempfile.mkdtemp(prefix=".reports-", dir=folder))
 
-    def run(self, train: Callable[[Config], Posterior], config: Config) -> float | list[float]:
+    def run(self, train: Callable[[Config], Posterior], config: Config) -> float | list[float] | None:
         """One job. A mistake in it is shown, and the others go on."""
         hydra, metric = HydraConfig.get(), config.get("optimized_metric")
         overrides = [override.lstrip("+") for override in hydra.overrides.task]
@@ -72,7 +72,7 @@ class Sweep(app.Guard):
         assert self.reports is not None
         if app.is_first_process() or trial.figures.get("processes", 1) == 1:
             (self.reports / f"{trial.number}.json").write_text(json.dumps(asdict(trial), default=str))
-        return for_sweeper(trial.optimized, metric)
+        return for_sweeper(trial.optimized)
 
     @contextmanager
     def reported(self) -> Iterator[None]:

@@ -50,12 +50,11 @@ def main(arguments: list[str] | None = None) -> None:
         app.launch("config", partial(_job, sweep), arguments, sweep)
 
 
-def _job(sweep: Sweep, composed: DictConfig) -> float | list[float]:
+def _job(sweep: Sweep, composed: DictConfig) -> float | list[float] | None:
     config, run = app.resolved(composed), partial(train, composed=composed)
     if HydraConfig.get().mode is RunMode.MULTIRUN:
         return sweep.run(run, config)
-    metric = config.get("optimized_metric")
-    return for_sweeper(optimized(figures_of(run(config)), metric), metric)
+    return for_sweeper(optimized(figures_of(run(config)), config.get("optimized_metric")))
 
 
 def train(config: Config, composed: DictConfig) -> Posterior:

@@ -219,7 +219,7 @@ def test_help_and_mistakes_come_before_torch_is_imported(argument, word):
     assert " torch\n" not in result.stderr
 
 
-@pytest.mark.parametrize("flags", ["--cfg job", "seed=1 -c job family=flow", "--version"])
+@pytest.mark.parametrize("flags", ["--cfg job", "seed=1 -c job family=flow", "-sc install=bash", "--version"])
 def test_hydras_flags_work_among_the_overrides(flags, capsys):
     with suppress(SystemExit):
         train.main(flags.split())

@@ -136,7 +136,7 @@ def test_a_job_returns_its_figure(capsys):
         returned("inference=cavi optimized_metric=elbow", "mistaken")
     printed = capsys.readouterr()
     assert "no optimized_metric=elbow. It has elbo," in printed.err
-    assert "returned nan" in printed.out
+    assert "returned None" in printed.out
 
 
 @pytest.mark.parametrize(
