@@ -6,7 +6,7 @@ import torch
 
 from bbvi import objectives
 from bbvi.core.approximation import Pool
-from bbvi.core.checks import check_settled
+from bbvi.core.checks import review
 from bbvi.core.joint import Joint
 from bbvi.core.layout import Layout
 from bbvi.core.model import Model
@@ -63,8 +63,7 @@ def outcome(
     target, importance, pool = estimator.target, diagnosis.importance, diagnosis.pool
     if target.data.device != CPU:  # a finished model moves to the CPU, away from its rows
         pool.refill = None
-    if converged:
-        check_settled(target.joint, {name: value[0] for name, value in pool.draws.items()})
+    on_priors = review(target.joint, pool) if converged else []
     metrics = {
         "inference": "blackbox",
         "family": family,
@@ -84,7 +83,7 @@ def outcome(
         diagnosis.log_evidence,
         importance.khat,
         diagnosis.reliable,
-        _advice(diagnosis, settings, converged),
+        _advice(diagnosis, settings, converged) + on_priors,
         metrics,
     )
 

@@ -7,10 +7,12 @@ import math
 import torch
 from torch import Tensor
 from torch.distributions import (
+    AffineTransform,
     ComposeTransform,
     Distribution,
-    Independent,
+    MixtureSameFamily,
     TransformedDistribution,
+    Uniform,
     VonMises,
     biject_to,
     constraints,
@@ -18,24 +20,41 @@ from torch.distributions import (
 from torch.distributions.transforms import Transform
 
 from bbvi.core.distributions import Increasing
+from bbvi.core.supports import Capped, elementary, stated_support
 
 
-def elementary(prior: Distribution) -> Distribution:
-    """The prior without its `Independent` wrappers."""
-    while isinstance(prior, Independent):
-        prior = prior.base_dist
-    return prior
+def bijection(prior: Distribution, centre: Tensor | None = None) -> Transform:
+    """Raises NotImplementedError for a support that is not continuous.
 
-
-def bijection(prior: Distribution) -> Transform:
-    """Raises NotImplementedError for a support that is not continuous."""
+    A ``centre`` is where zero lands for a latent that goes round a circle.
+    """
     prior = elementary(prior)
-    if isinstance(prior, VonMises):  # torch calls its support real, over which it has infinite mass
-        return biject_to(constraints.interval(prior.loc - math.pi, prior.loc + math.pi))
+    if (centre is not None or not isinstance(prior, Uniform)) and (turn := turn_of(prior)):
+        low, width = turn
+        interval = biject_to(constraints.interval(low, low + width))
+        return interval if centre is None else ComposeTransform([interval, Rotation(low, width, centre)])
     if type(prior) is TransformedDistribution and all(step.bijective for step in prior.transforms):
         # Its stated support is the last step's codomain, which may be wider than the true one.
         return ComposeTransform([bijection(prior.base_dist), *prior.transforms])
-    return _onto(prior.support)
+    support = stated_support(prior)
+    if support is None and isinstance(flow := getattr(prior, "transform", None), Transform):
+        # zuko's flows state no support. They map the value to a base, and are often slow the other way.
+        base = prior.base  # type: ignore[attr-defined]
+        unbounded = stated_support(base) is constraints.real
+        return _onto(flow.domain) if unbounded else ComposeTransform([bijection(base), flow.inv])
+    return _onto(support)
+
+
+def turn_of(prior: Distribution) -> tuple[Tensor, Tensor] | None:
+    """The start and the width of a prior that may span one turn of a circle."""
+    prior = elementary(prior)
+    if isinstance(prior, Uniform):
+        return prior.low, prior.high - prior.low
+    if isinstance(prior, VonMises):  # torch calls its support real, over which it has infinite mass
+        return prior.loc - math.pi, torch.tensor(2 * math.pi)
+    if isinstance(prior, MixtureSameFamily) and isinstance(prior.component_distribution, VonMises):
+        return torch.tensor(-math.pi), torch.tensor(2 * math.pi)
+    return None
 
 
 def _onto(support: constraints.Constraint | None) -> Transform:
@@ -43,6 +62,9 @@ def _onto(support: constraints.Constraint | None) -> Transform:
         raise NotImplementedError
     if hasattr(support, "base_constraint"):
         return _onto(support.base_constraint)
+    if isinstance(support, Capped):
+        low, high = support.lower_bound, support.upper_bound
+        return ComposeTransform([Saturating(1 / (high - low)), AffineTransform(low, 1.0)])
     if isinstance(support, Increasing):
         element = _onto(support.base)
         return ComposeTransform([Cumulative(rising=element.sign > 0), element])
@@ -53,6 +75,46 @@ def _onto(support: constraints.Constraint | None) -> Transform:
     if support in (constraints.positive_definite, constraints.positive_semidefinite):
         return ComposeTransform([Triangle(positive=True), Gram()])
     return biject_to(support)
+
+
+class Rotation(Transform):
+    """Turns an interval, its ends joined, so that its middle lands on ``centre``."""
+
+    domain = codomain = constraints.real
+    bijective, sign = True, 1
+
+    def __init__(self, low: Tensor, width: Tensor, centre: Tensor) -> None:
+        super().__init__()
+        self.low, self.width, self.shift = low, width, centre - low - width / 2
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self.low + (x - self.low + self.shift) % self.width
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return self.low + (y - self.low - self.shift) % self.width
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.zeros_like(y)
+
+
+class Saturating(Transform):
+    """1 / (e⁻ˣ + r): onto (0, 1/r), and the exponential where r is zero."""
+
+    domain, codomain = constraints.real, constraints.positive
+    bijective, sign = True, 1
+
+    def __init__(self, reciprocal: Tensor) -> None:
+        super().__init__()
+        self.reciprocal = reciprocal
+
+    def _call(self, x: Tensor) -> Tensor:
+        return 1 / ((-x).exp() + self.reciprocal)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return -(1 / y - self.reciprocal).log()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return 2 * y.log() - x
 
 
 class Cumulative(Transform):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 
-from bbvi.core.bijections import elementary
+from bbvi.core.supports import elementary
 
 LOCATION_SCALE = (dist.Normal, dist.LogNormal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Gumbel)
 

@@ -2,54 +2,128 @@
 
 from __future__ import annotations
 
-import torch
+import re
+import warnings
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from bbvi.core.approximation import Approximation
+from bbvi.core.conflict import conflicts
+from bbvi.core.crossing import Crossings
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
-from bbvi.core.observations import check_clamping, check_parameters, observe
+from bbvi.core.observations import check_clamping, check_parameters, observe, probabilities
 from bbvi.core.run import Run
+from bbvi.core.scored import Scored, scored
+from bbvi.core.singular import graph_of
+from bbvi.core.sites import Trace
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
+from bbvi.torch_state import CPU, seeded
 
 REMEDY = "Give each latent a prior whose support keeps the model valid, or a start with init=."
+SETTLED_DRAWS = 64  # from the posterior, for the checks after a fit
+PRIOR_DRAWS = 16
 
 
 def check_data(joint: Joint) -> None:
-    """Refuse what torch's own validation would, which is off while fitting."""
+    """Refuse what torch's own validation would, which is off while fitting, and a factor of n² terms.
+
+    This sees every row, so it also notes on the joint's trace whether any is singular.
+    """
     data, observed = joint.data, joint.model.observed
     if data.kept is not None and len(data) < len(data.table) and joint.coupled:
         row = next((i for i, kept in enumerate(data.kept) if i != kept), len(data)) + 1
         raise InputError(
             f"Row {row} has a missing cell. The model's rows depend on each other, so none can be left out."
         )
+    if joint.trace.has_factor or joint.trace.has_local_factor:
+        _check_factors(joint)
     whole = joint.probe.size == len(data)
     for batch in [joint.probe] if whole else data.chunks(joint.probe.size, sharded=False):
         found = joint.trace if whole else joint.traced(batch, {})
+        joint.trace.watch.singular |= found.watch.singular
         for name, prior in found.priors.items():
             check_parameters(prior, f"The prior of latent {name!r}", settled=False)
-        if found.output is None:
-            return
         check_parameters(found.output, "What the model returns", settled=False)
-        for row in found.impossible[:1]:
-            value = batch[observed][row]  # type: ignore[index]
+        if found.impossible:
+            value = batch[observed][found.impossible[0]]  # type: ignore[index]
             shown = value.tolist() if value.numel() < 9 else "a value"
             raise InputError(
-                f"Row {_number(data, batch, row)} of {observed!r} has {shown}, outside the support of "
-                f"{type(found.output).__name__}: {found.output.support}."
+                f"Row {_number(data, batch, found.impossible[0])} of {observed!r} has {shown}, outside the "
+                f"support of {type(found.output).__name__}: {found.output.support}."
             )
+
+
+def _check_factors(joint: Joint) -> None:
+    moving = joint.trace.differentiable
+    values = {
+        k: v.clone().requires_grad_(moving and v.is_floating_point()) for k, v in joint.trace.values.items()
+    }
+    with torch.enable_grad(), seeded(0), warnings.catch_warnings(), Crossings() as crossings:
+        warnings.simplefilter("ignore")
+        factors = scored(joint.model, joint.probe, values).factors
+    for name, value in factors:
+        if n := crossings.origin(value).crossed:
+            raise InputError(
+                f"In factor {name!r} a column of shape ({n}, 1) meets a vector of shape ({n},), which gives "
+                f"{n} × {n} terms in place of {n}. Drop the column's last axis with .squeeze(-1). If all "
+                "pairs are meant, write the vector as vector[None, :]."
+            )
+
+
+def review(joint: Joint, posterior: Approximation) -> list[str]:
+    """After a fit: refuse a model that is invalid where it settled, and return advice on its priors."""
+    with CPU:
+        draws = posterior.sample(SETTLED_DRAWS, 0)
+    check_settled(joint, {name: value[0] for name, value in draws.items()})
+    return _unbounded_probabilities(joint) + conflicts(joint, draws)
 
 
 def check_settled(joint: Joint, values: Values) -> None:
     """At a posterior draw every parameter must be valid. Bernoulli(x) for logits=x is clamped, not NaN."""
-    if joint.probe.size < len(joint.data):
-        values = {name: value for name, value in values.items() if not joint.sites[name].local}
-    try:
-        output = joint.traced(joint.probe, values).output
-    except InputError:  # a value that rounds onto the edge of its support cannot serve as a start
-        return
-    check_parameters(output, "At the fitted values, what the model returns", settled=True)
-    if values.keys() == joint.sites.keys():
-        check_clamping(output, joint.probe, joint.model.observed)
+    batch, observed = joint.probe, joint.model.observed
+    known = {k: v[batch.rows] if joint.sites[k].local else v for k, v in values.items() if k in joint.sites}
+    with torch.no_grad(), seeded(0):
+        run = scored(
+            joint.model, batch, joint.trace.values | {k: v.to(joint.data.device) for k, v in known.items()}
+        )
+    for name, prior in run.priors.items():
+        check_parameters(prior, f"At the fitted values, the prior of latent {name!r}", settled=True)
+    check_parameters(run.output, "At the fitted values, what the model returns", settled=True)
+    if known.keys() == joint.sites.keys():
+        for name, prior in run.priors.items():
+            check_clamping(prior, run.values[name], f"latent {name!r}")
+        if run.output is not None:
+            check_clamping(run.output, batch[observed], "an observation")  # type: ignore[index]
+
+
+def _unbounded_probabilities(joint: Joint) -> list[str]:
+    """A logit may also settle inside [0, 1]. Then it shows in draws from the priors, which mostly do not."""
+
+    def given(run: Scored | Trace) -> dict[str, list[Tensor]]:
+        roles = {f"the prior of latent {name!r}": prior for name, prior in run.priors.items()}
+        return {k: probabilities(v) for k, v in (roles | {"what the model returns": run.output}).items()}
+
+    invalid = {role: 0 for role, probs in given(joint.trace).items() if any(p.requires_grad for p in probs)}
+    with torch.no_grad(), seeded(0):
+        for _ in range(PRIOR_DRAWS if invalid else 0):
+            run = Scored({}, joint.probe.size)
+            with suppress(NotImplementedError, RuntimeError, ValueError, IndexError):  # not all can be drawn
+                run.output = joint.model(run, joint.probe)
+            for role, probs in given(run).items():
+                if role in invalid:
+                    invalid[role] += any(((p < 0) | (p > 1)).any() for p in probs)
+    return [
+        f"In {role}, probs lies outside [0, 1] for most draws from the priors. It was fitted as a "
+        "probability; if it is a logit, pass it as logits=."
+        for role, count in invalid.items()
+        if count > PRIOR_DRAWS / 2
+    ]
 
 
 def failure(joint: Joint, data: Dataset, inputs: Values, size: int) -> InputError:
@@ -69,12 +143,59 @@ def failure(joint: Joint, data: Dataset, inputs: Values, size: int) -> InputErro
                     f"The prior of latent {name!r} is not finite at {_listed(run)}. Check its parameters."
                 )
         for term in terms:
-            for row in (~term.isfinite()).reshape(-1).nonzero()[:1, 0].tolist():
+            if not term.isfinite().all():
+                row = int((~term.isfinite()).reshape(-1).nonzero()[0])
                 where = f"Row {_number(data, batch, row)}'s" if term.dim() else "The"
                 return InputError(
                     f"{where} log likelihood is {term.reshape(-1)[row].item()} at {_listed(run)}. {REMEDY}"
                 )
+        if operation := _singular_operation(joint, batch, inputs):
+            place = "" if joint.coupled else f" in row {_singular_row(joint, data, batch, inputs)}"
+            return InputError(
+                f"The log density is finite at {_listed(run)}, but the gradient of {operation} is "
+                f"not{place}. Keep its argument away from the singular value, or write it out of place."
+            )
     return InputError(f"The log density or its gradient is not finite at or near {_listed(run)}. {REMEDY}")
+
+
+def _singular_operation(joint: Joint, batch: Batch, inputs: Values) -> str | None:
+    """The first step of the backward pass that gives NaN or an infinity."""
+    own = {
+        name: (value[batch.rows] if joint.sites[name].local else value)[None]
+        for name, value in inputs.items()
+    }
+    leaves = {
+        name: value.clone().requires_grad_() for name, value in own.items() if value.is_floating_point()
+    }
+    if not (leaves and joint.trace.differentiable):
+        return None
+    faulty: list[str] = []
+
+    def note(node: Any, gradients: tuple[Tensor | None, ...], _: Any) -> None:
+        if any(gradient is not None and not gradient.isfinite().all() for gradient in gradients):
+            faulty.append(re.sub(r"Backward\d*$", "", node.name()).lower())
+
+    with torch.enable_grad():
+        total = torch.stack([term.sum() for term in joint(own | leaves, batch)[:4]]).sum()
+    if not total.requires_grad:
+        return None
+    for node in graph_of(total):
+        node.register_hook(partial(note, node))
+    gradients = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+    return None if all(gradient.isfinite().all() for gradient in gradients) else faulty[0]
+
+
+def _singular_row(joint: Joint, data: Dataset, batch: Batch, inputs: Values) -> int:
+    """By bisection."""
+    start, stop = batch.rows.start, batch.rows.stop  # type: ignore[union-attr]
+    while stop - start > 1:
+        half = (start + stop) // 2
+        start, stop = (
+            (start, half)
+            if _singular_operation(joint, data.batch(slice(start, half)), inputs)
+            else (half, stop)
+        )
+    return _number(data, data.batch(slice(start, stop)), 0)
 
 
 def _first_labels(joint: Joint, batch: Batch) -> Values:
@@ -90,4 +211,4 @@ def _listed(run: Run) -> str:
     parts = [
         f"{k!r} = {v.item():.4g}" if v.numel() == 1 else repr(k) for k, v in list(run.values.items())[:8]
     ]
-    return f"latent{'s' * (len(parts) != 1)} {', '.join(parts)}"
+    return ("latent " if len(parts) == 1 else "latents ") + ", ".join(parts)

@@ -29,6 +29,10 @@ class GenerativeModel(nn.Module):
         """Candidate values of the latents, from all rows or a random sample; the best ELBO wins."""
         return iter(())
 
+    def own_priors(self) -> set[str] | None:
+        """The latents whose priors the user chose, and is told of if the data disagrees; None for all."""
+        return None
+
     def conjugate(self) -> Any:
         """The model's conjugate factors and expected log joint, or None if it has no closed forms."""
         return None

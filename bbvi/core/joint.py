@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from bbvi.core.angles import centres
 from bbvi.core.centring import Pull
 from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
 from bbvi.core.mutation import mutable
 from bbvi.core.observations import observe
 from bbvi.core.run import VARYING, Run
+from bbvi.core.singular import detour
 from bbvi.core.sites import Site, Trace, trace
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
@@ -60,14 +62,20 @@ class Joint:
         self._survey(data.whole())
 
     def _survey(self, probe: Batch) -> None:
+        self.centres: Values = {}
         self.probe, self.trace = probe, self.traced(probe, {})
+        with seeded(0):
+            self.centres = centres(self.model, probe, self.trace)
+        if self.centres:
+            self.trace = self.traced(probe, {})
         self.sites = self.trace.sites
         vars(self).pop("rows_independent", None)
 
     def traced(self, batch: Batch, given: Values) -> Trace:
         with seeded(0), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*requires_grad=True to a scalar")
-            return trace(self.model, self.model.observed, batch, given, recentre=self.recentre)
+            observed = self.model.observed
+            return trace(self.model, observed, batch, given, recentre=self.recentre, centres=self.centres)
 
     @property
     def coupled(self) -> bool:
@@ -156,10 +164,11 @@ class Joint:
         return run, output
 
     def _terms(self, inputs: Values, batch: Batch, nudges: Values, known: Values, record: bool) -> Terms:
-        run, output = self.run(inputs, batch, nudges, known)
-        if output is not None:
-            likelihood = observe(output, batch, self.model.observed, enforce=self.trace.moving_support)
-            (run.local_factors if likelihood.dim() else run.factors).append(likelihood)
+        with detour(self.trace.watch.singular):
+            run, output = self.run(inputs, batch, nudges, known)
+            if output is not None:
+                likelihood = observe(output, batch, self.model.observed, enforce=self.trace.moving_support)
+                (run.local_factors if likelihood.dim() else run.factors).append(likelihood)
         return Terms(
             _total(run.priors.values(), ()),
             _total(run.factors, ()),

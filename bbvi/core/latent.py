@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.distributions import Distribution
 
+from bbvi.core.densities import sample
+
 Values = dict[str, Tensor]
 
 
@@ -35,7 +37,7 @@ class Given:
 
     def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
         if name not in self.values:
-            self.values[name] = prior.sample()
+            self.values[name] = sample(prior)
         return self.values[name]
 
     def local(self, name: str, prior: Distribution, init: Any = None) -> Tensor:

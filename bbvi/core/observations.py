@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Bernoulli,
-    Categorical,
-    ComposeTransform,
-    Distribution,
-    TransformedDistribution,
-    constraints,
-)
+from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
-from bbvi.core.bijections import elementary
 from bbvi.core.densities import log_prob
+from bbvi.core.supports import Support, elementary, support_at
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
 
@@ -38,63 +32,60 @@ def observe(output: Any, batch: Batch, observed: str | None, *, enforce: bool = 
     return result
 
 
-class Support(NamedTuple):
-    possible: Tensor  # for each row
-    edges: list[Tensor]  # the tensors that it depends on
-
-
 def support_of(output: Any, batch: Batch, observed: str | None) -> Support:
-    value, edges = _observations(batch, observed), []
-    output = elementary(output)
-    while type(output) is TransformedDistribution:  # its stated support may be wider than the true one
-        value = ComposeTransform(output.transforms).inv(value)
-        output, edges = elementary(output.base_dist), [value]
-    try:
-        support = output.support
-    except (AttributeError, NotImplementedError):
-        support = None
-    while hasattr(support, "base_constraint"):
-        support = support.base_constraint
-    if support is None or constraints.is_dependent(support):
-        return Support(torch.ones(batch.size, dtype=torch.bool), [])
-    possible = support.check(value)
-    possible = possible.expand(batch.size, *possible.shape[1:]).reshape(batch.size, -1).all(1)
-    edges += [edge for edge in vars(support).values() if torch.is_tensor(edge)]
-    return Support(possible, [] if support is constraints.real else edges)
+    """Which rows are possible."""
+    possible, edges = support_at(output, _observations(batch, observed))
+    return Support(possible.expand(batch.size, *possible.shape[1:]).reshape(batch.size, -1).all(1), edges)
 
 
-def check_clamping(output: Any, batch: Batch, observed: str | None) -> None:
+def check_clamping(distribution: Any, value: Tensor, role: str) -> None:
     """torch clamps probabilities, so where they round to 0 or 1 the density is flat and a fit stays there."""
-    output = elementary(output)
-    if isinstance(output, Bernoulli | Categorical) and output._param is vars(output).get("probs"):
-        floor = math.log(torch.finfo(output.probs.dtype).eps)
-        if (output.log_prob(_observations(batch, observed)) < floor + 0.01).any():
+    distribution = elementary(distribution)
+    if isinstance(distribution, Bernoulli | Categorical) and _given_probs(distribution) is not None:
+        floor = math.log(torch.finfo(distribution.probs.dtype).eps)
+        if (distribution.log_prob(value.to(distribution.probs.dtype)) < floor + 0.01).any():
             raise InputError(
-                "At the fitted values an observation's probability rounds to zero, where no gradient leads "
-                f"back. Give {type(output).__name__} logits= in place of probs."
+                f"At the fitted values the probability of {role} rounds to zero, where no gradient leads "
+                f"back. Give {type(distribution).__name__} logits= in place of probs."
             )
 
 
 def check_parameters(distribution: Any, role: str, *, settled: bool) -> None:
     """Refuse impossible parameters: those that depend on latents only once the latents have ``settled``."""
-    if not isinstance(distribution, Distribution):
-        return
-    distribution = elementary(distribution)
-    try:
-        rules = distribution.arg_constraints
-    except NotImplementedError:
-        return
-    for name, rule in rules.items():
-        value = vars(distribution).get(name)
-        if not torch.is_tensor(value) or constraints.is_dependent(rule) or (_moves(value) and not settled):
+    for part in _parts(distribution):
+        try:
+            rules = part.arg_constraints
+        except NotImplementedError:
             continue
-        if not rule.check(value.detach()).all():
-            kind = type(distribution).__name__
-            raise InputError(f"{role} is a {kind} whose parameter {name!r} breaks its rule, {rule}.")
+        for name, rule in rules.items():
+            value = vars(part).get(name)
+            if not torch.is_tensor(value) or constraints.is_dependent(rule):
+                continue
+            if (settled or not value.requires_grad) and not rule.check(value.detach()).all():
+                verb = "is" if part is elementary(distribution) else "holds"
+                hint = " If it is a logit, pass it as logits=." if name == "probs" else ""
+                raise InputError(
+                    f"{role} {verb} a {type(part).__name__} whose parameter {name!r} breaks its rule, "
+                    f"{rule}.{hint}"
+                )
 
 
-def _moves(value: Any) -> bool:
-    return torch.is_tensor(value) and value.requires_grad
+def probabilities(distribution: Any) -> list[Tensor]:
+    """What it and its parts were given as ``probs``."""
+    return [probs for part in _parts(distribution) if (probs := _given_probs(part)) is not None]
+
+
+def _given_probs(distribution: Distribution) -> Tensor | None:
+    probs = vars(distribution).get("probs")
+    return probs if probs is vars(distribution).get("_param") else None
+
+
+def _parts(distribution: Any) -> Iterator[Distribution]:
+    """A distribution, and those that it is made of."""
+    if isinstance(distribution, Distribution):
+        yield distribution
+        for attribute in vars(distribution).values():
+            yield from _parts(attribute)
 
 
 def _observations(batch: Batch, observed: str | None) -> Tensor:

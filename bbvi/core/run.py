@@ -65,7 +65,7 @@ class Run:
             free, log_jacobian = place.apply(free, self._pull(site))
             terms.append(log_jacobian)
             self.placed[name] = free, log_jacobian
-        transform = bijection(prior)
+        transform = bijection(prior, site.centre)
         value = transform(free)
         if value.shape != shape:
             raise InputError(VARYING.format(name))

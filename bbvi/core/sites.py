@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, MixtureSameFamily, Transform
 
-from bbvi.core.bijections import bijection, elementary
+from bbvi.core.bijections import bijection
 from bbvi.core.centring import placement
-from bbvi.core.densities import log_prob
+from bbvi.core.densities import log_prob, sample
 from bbvi.core.latent import Values
 from bbvi.core.observations import check_shape, observe, support_of
+from bbvi.core.supports import elementary, stated_support
 from bbvi.core.watch import Watch
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
@@ -39,6 +41,7 @@ class Site:
     options: Tensor | None = None  # the values that each element of a discrete latent can take
     recentred: bool = False
     joint: bool = False  # its prior correlates its elements
+    centre: Tensor | None = None  # if it goes round a circle, the direction for which its inputs are zero
 
     @property
     def size(self) -> int:
@@ -57,12 +60,15 @@ class Trace:
     given: Values = field(default_factory=dict)
     recentre: bool = True
     differentiable: bool = True
+    centres: Values = field(default_factory=dict)  # see `Site.centre`
     sites: dict[str, Site] = field(default_factory=dict)
     start: Values = field(default_factory=dict)  # inputs
+    values: Values = field(default_factory=dict)  # the latents there
     spread: Values = field(default_factory=dict)  # the prior's scale on the inputs, where known
     logits: Values = field(default_factory=dict)  # where the factors of discrete latents start
     priors: dict[str, Distribution] = field(default_factory=dict)
     has_factor: bool = False
+    has_local_factor: bool = False
     moving_support: bool = False  # whether the latents decide which observations are possible
     impossible: list[int] = field(default_factory=list)  # rows outside a support that they do not decide
     watch: Watch = field(default_factory=Watch)
@@ -80,6 +86,7 @@ class Trace:
         self.has_factor = True
 
     def local_factor(self, name: str, values: Tensor) -> None:
+        self.has_local_factor = True
         if torch.as_tensor(values).shape != (self.rows,):
             shape = tuple(torch.as_tensor(values).shape)
             raise InputError(
@@ -114,18 +121,19 @@ class Trace:
         init = self.given.get(name, init)
         if init is not None:
             init = _expanded(name, torch.as_tensor(init).detach(), shape)
-        if elementary(prior).has_enumerate_support:
-            return self._discrete(name, prior, init, shape, local)
-        return self._continuous(name, prior, init, shape, local)
+        declare = self._discrete if _component(prior).has_enumerate_support else self._continuous
+        value = declare(name, prior, init, shape, local)
+        self.values[name] = value.detach()
+        return value
 
     def _discrete(self, name: str, prior: Distribution, init: Any, shape: torch.Size, local: bool) -> Tensor:
         event = elementary(prior).event_shape
         try:
-            options = elementary(prior).enumerate_support(expand=False).detach().reshape(-1, *event)
+            options = _component(prior).enumerate_support(expand=False).detach().reshape(-1, *event)
         except NotImplementedError as error:
             raise InputError(f"The elements of discrete latent {name!r} must share their values.") from error
         elements = shape[: len(shape) - len(event)]
-        value = (prior.expand((self.rows,)) if local else prior).sample() if init is None else init
+        value = sample(prior.expand((self.rows,)) if local else prior) if init is None else init
         matches = value.reshape(*elements, 1, -1) == options.reshape(len(options), -1)
         self.start[name] = matches.all(-1).int().argmax(-1)
         every = options.reshape(-1, *[1] * len(elements), *event)
@@ -138,12 +146,16 @@ class Trace:
         self, name: str, prior: Distribution, init: Any, shape: torch.Size, local: bool
     ) -> Tensor:
         try:
-            transform = bijection(prior)
+            transform = bijection(prior, centre := self.centres.get(name))
         except NotImplementedError:
-            raise InputError(
-                f"Latent {name!r} has a {type(elementary(prior)).__name__} prior, which is neither "
-                "continuous nor finite. For a count, use a Categorical over as many values as matter."
-            ) from None
+            fault = (
+                "states no support. Give its class one, such as support = constraints.real_vector"
+                if stated_support(prior) is None
+                else "is neither continuous nor finite. For a count, use a Categorical over as many values "
+                "as matter"
+            )
+            kind = type(elementary(prior)).__name__
+            raise InputError(f"Latent {name!r} has a {kind} prior, which {fault}.") from None
         place = placement(prior)
         depends = place is not None and (place.loc.requires_grad or place.scale.requires_grad)
         free_shape = transform.inverse_shape(shape)
@@ -153,24 +165,31 @@ class Trace:
                 if not free.isfinite().all():
                     raise InputError(f"The start given for latent {name!r} is outside its prior's support.")
             else:
-                free = (_middle(prior, transform) if place is None else place.loc).expand(free_shape)
+                free = (middle(prior, transform) if centre is None else torch.zeros(())).expand(free_shape)
             if recentred := place is not None and depends and self.recentre:
                 free = place.invert(free)
             elif place is not None and not place.joint:
                 self.spread[name] = place.scale.detach().expand(free_shape)
         self.start[name] = free.detach().to(torch.get_default_dtype()).clone()
-        self.sites[name] = Site(name, local, free_shape[local:], None, recentred, bool(place and place.joint))
+        joint = bool(place and place.joint)
+        self.sites[name] = Site(name, local, free_shape[local:], None, recentred, joint, centre)
         free = self.start[name].clone().requires_grad_(self.differentiable)
         return transform(place.apply(free, None)[0] if place is not None and recentred else free)
 
 
 def trace(
-    model: Callable[..., Any], observed: str | None, batch: Batch, given: Values, *, recentre: bool
+    model: Callable[..., Any],
+    observed: str | None,
+    batch: Batch,
+    given: Values,
+    *,
+    recentre: bool,
+    centres: Values | None = None,
 ) -> Trace:
     """Run the model once. One that leaves torch, say for NumPy, is run again without gradients."""
 
     def run(differentiable: bool) -> Trace:
-        found = Trace(batch.size, given, recentre, differentiable)
+        found = Trace(batch.size, given, recentre, differentiable, centres or {})
         with torch.enable_grad(), found.watch:
             found.output = model(found, batch)
             if found.output is not None:
@@ -196,15 +215,29 @@ def _expanded(name: str, value: Tensor, shape: torch.Size) -> Tensor:
         raise InputError(f"The start for latent {name!r} has shape {given}, not {tuple(shape)}.") from None
 
 
-def _middle(prior: Distribution, transform: Any) -> Tensor:
-    """A typical point of the prior in unconstrained space: its mean, else its median, else zero."""
-    for find in (
-        lambda: transform.inv(prior.mean),
-        lambda: transform.inv(prior.sample((START_DRAWS,))).median(0).values,
-    ):
-        try:
-            if (middle := find()).isfinite().all():
-                return middle
-        except (NotImplementedError, torch.linalg.LinAlgError):
-            continue
+def _component(prior: Distribution) -> Distribution:
+    """The prior without its wrappers; for a mixture, its components."""
+    prior = elementary(prior)
+    return _component(prior.component_distribution) if isinstance(prior, MixtureSameFamily) else prior
+
+
+def middle(prior: Distribution, transform: Transform) -> Tensor:
+    """A typical point of the prior in unconstrained space: its location, mean or median, else zero."""
+    if place := placement(prior):
+        return place.loc
+    with suppress(NotImplementedError, torch.linalg.LinAlgError):
+        if (mean := transform.inv(prior.mean)).isfinite().all():
+            return mean
+    with suppress(NotImplementedError, torch.linalg.LinAlgError):
+        median = transform.inv(sample(prior, (START_DRAWS,))).median(0).values
+        # A vague prior's median can be e⁷⁰⁰, far out on a plateau that is highest near zero.
+        zero = torch.zeros_like(median)
+        if median.isfinite().all() and _level(prior, transform, median) > _level(prior, transform, zero):
+            return median
     return torch.zeros(())
+
+
+def _level(prior: Distribution, transform: Transform, free: Tensor) -> Tensor:
+    value = transform(free)
+    level = log_prob(prior, value).sum() + transform.log_abs_det_jacobian(free, value).sum()
+    return level.nan_to_num(-math.inf)

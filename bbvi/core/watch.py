@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from bbvi.core.operations import name_of
+from bbvi.core.singular import endangers, may_endanger
 from bbvi.errors import InputError
 
 # Operations that are flat or hidden to autograd, though their result moves with their input.
@@ -21,14 +23,15 @@ STEPPED = frozenset(
 
 
 class Watch(TorchFunctionMode):
-    """Counts the operations on latents and the elements they produce, and notes those that may jump
-    or that write a latent into an existing tensor.
+    """Counts the operations on latents and the elements they produce, and notes those that may jump,
+    that write a latent into an existing tensor, or that are singular.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.operations = self.elements = 0
-        self.may_jump = self.mutates = False
+        self.may_jump = self.mutates = self.singular = False
+        self._searched: dict[bool, set[Any]] = {}
         self._on = True
 
     @contextmanager
@@ -44,8 +47,10 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         constant = bool(args) and isinstance(args[0], Tensor) and not args[0].requires_grad
         result = func(*args, **(kwargs or {}))
+        self.singular = self.singular or endangers(name_of(func), args, result)
         if not self._on:
             return result
+        self.singular = self.singular or may_endanger(name_of(func), args, result, self._searched)
         name = getattr(func, "__name__", "").strip("_")
         if name == "tensor" and isinstance(args[0], float) and args[0] % 1 and not result.is_floating_point():
             raise InputError(

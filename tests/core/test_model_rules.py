@@ -54,6 +54,32 @@ def test_a_logit_given_as_a_probability_is_refused():
 
 
 @pytest.mark.parametrize(
+    "prior",
+    [
+        Bernoulli,
+        lambda p: dist.Binomial(1, p),
+        lambda p: dist.Categorical(torch.stack([1 - p, p], -1)),
+    ],
+)
+def test_a_logit_given_as_a_probability_in_a_prior_is_refused(prior):
+    def model(latent, batch):
+        return Normal(latent.local("on", prior(0.5 + z(latent) * batch["x"])).double(), 0.3)
+
+    x = np.linspace(-4, 4, 40)
+    with pytest.raises(ValueError, match=r"prior of latent 'on'.*'probs'.*logits="):
+        bbvi.fit(model, {"x": x, "y": 1.0 * (x > 0)}, observed="y")
+
+
+@pytest.mark.parametrize(("prior", "warned"), [(Normal(0.5, 3.0), True), (Normal(0.5, 0.1), False)])
+def test_a_logit_that_settles_inside_the_unit_interval_is_pointed_out(prior, warned):
+    def model(latent, batch):
+        return Bernoulli(latent("chance", prior))
+
+    advice = bbvi.fit(model, {"y": np.tile([0.0, 1.0], 50)}, observed="y").advice
+    assert any("logits=" in line for line in advice) == warned
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"estimator": "reparam"}, "discrete latent 'on'"),
