@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
 from bbvi.core.approximation import Approximation
-from bbvi.core.latent import Values
+from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import Table
+from bbvi.errors import InputError
 from bbvi.figures import Figure
+
+
+class Scene(NamedTuple):
+    """Some rows, with the draws and the callable that give the distribution of their observations."""
+
+    model: Callable[[Latent, Batch], Any]
+    draws: Values
+    batch: Batch
 
 
 class Presenter:
@@ -37,6 +47,21 @@ class Presenter:
         """The weighted draws, in the data's units, that make up the summary table."""
         draws, weights = approximation.weighted()
         return self.report(draws), weights
+
+    def remember(self, approximation: Approximation, data: Dataset) -> None:
+        """Add to what was learned whatever predicting other rows needs of the finished fit and its rows."""
+
+    def for_new_rows(self, draws: Values, data: Dataset) -> Values:
+        """The draws as these rows need them, with an effect for each unseen group."""
+        return draws
+
+    def without_groups(self, table: Table) -> Table:
+        """New rows, marked so that every group effect is zero for them; they may lack those columns."""
+        raise InputError("This model does not say which of its latents are group effects; leave groups= out.")
+
+    def statement(self) -> list[str]:
+        """The model and its priors, a line each. With none, the report reads the priors off the model."""
+        return []
 
     def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
         """The columns of ``rows.csv`` for consecutive runs of the data's rows."""

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Categorical, constraints
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from bbvi.core.latent import Given, Latent, Values
 from bbvi.data.dataset import Batch, Dataset
@@ -20,7 +22,8 @@ ModelCallable = Callable[[Latent, Batch], Any]
 
 FEWEST_DRAWS, MOST_DRAWS = 100, 2000
 TOTAL_CELLS = 2**24  # draws × rows for a whole table, as long as that leaves the fewest draws
-CHUNK_CELLS = 2**20
+CHUNK_CELLS = 2**20  # draws × observed cells in a run of rows
+BLOCK_CELLS = 2**22  # of the largest tensor, over the draws that are evaluated together
 INTERVAL = {"q05": 0.05, "q95": 0.95}
 
 
@@ -76,16 +79,46 @@ def simulate(
         found = _outcomes(distribution, batch.size, None if replicate else quantile)
         return {name: value.expand(batch.size, *value.shape[1:]) for name, value in found.items()}
 
-    with torch.no_grad(), seeded(seed):
-        quantiles = (torch.arange(count) + 0.5) / count
-        if not one({name: value[0] for name, value in draws.items()}, quantiles[0]):
+    with seeded(seed):
+        return each_draw(one, draws, (torch.arange(count) + 0.5) / count)
+
+
+@torch.no_grad()
+def each_draw(function: Callable[..., Values], *draws: Values | Tensor) -> Values:
+    """``function`` of each draw, stacked. It is vectorised over blocks of draws if it can be."""
+
+    def at(index: int | slice) -> Any:
+        return tree_map(lambda value: value[index], draws)
+
+    with Largest() as largest:
+        if not function(*at(0)):
             return {}
-        with suppress(RuntimeError, ValueError, UserWarning), warnings.catch_warnings():
+    count, step = len(tree_leaves(draws)[0]), max(1, BLOCK_CELLS // largest.cells)
+    try:
+        with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)  # under vmap some samplers fail, and some only warn
             warnings.filterwarnings("ignore", "There is a performance drop")
-            return torch.func.vmap(one, randomness="different")(draws, quantiles)
-        each = [one({name: value[i] for name, value in draws.items()}, quantiles[i]) for i in range(count)]
-        return {name: torch.stack([found[name] for found in each]) for name in each[0]}
+            many = torch.func.vmap(function, randomness="different")
+            blocks = [many(*at(slice(start, start + step))) for start in range(0, count, step)]
+    except (RuntimeError, TypeError, ValueError, UserWarning):
+        blocks = [{name: value[None] for name, value in function(*at(i)).items()} for i in range(count)]
+    return (
+        blocks[0] if len(blocks) == 1 else {k: torch.cat([block[k] for block in blocks]) for k in blocks[0]}
+    )
+
+
+class Largest(TorchFunctionMode):
+    """Notes the size of the largest tensor that is made, which sets how many draws fit in memory."""
+
+    cells = 1
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and not result._is_view():
+            self.cells = max(self.cells, result.numel())
+        return result
 
 
 def _outcomes(distribution: Any, rows: int, quantile: Tensor | None) -> Values:

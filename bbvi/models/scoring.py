@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributions import Distribution
+from torch import Tensor, nn
+from torch.distributions import Distribution, MultivariateNormal, Normal
 
-from bbvi.core.bijections import bijection
+from bbvi.core.bijections import bijection, elementary
 from bbvi.core.latent import Given, Values
 from bbvi.core.observations import observe
 from bbvi.data.dataset import Batch
-from bbvi.torch_state import generator
+from bbvi.torch_state import generator, seeded
 
 
 class Scoring(Given):
@@ -24,7 +26,7 @@ class Scoring(Given):
 
     def __init__(self, values: Values, rows: int, spread: float = 0.1) -> None:
         super().__init__(values, rows)
-        self.spread, self.random = spread, generator(0)
+        self.spread = spread
         self.priors: dict[str, Distribution] = {}
         self.locals: list[str] = []
         self.factors, self.likelihood = torch.zeros(()), torch.zeros(rows)
@@ -59,7 +61,37 @@ class Scoring(Given):
         except NotImplementedError:  # a discrete latent
             return prior.sample()
         shape = transform.inverse_shape(prior.batch_shape + prior.event_shape)
-        return transform(self.spread * torch.randn(shape, generator=self.random))
+        return transform(self.spread * torch.randn(shape, generator=generator(len(self.values))))
+
+
+def by_row(joint: Any, values: Tensor | None) -> Any:
+    """A distribution over all rows as that of each row given the others' ``values``; None if it has none."""
+    joint = elementary(joint)
+    if getattr(joint, "batch_shape", ()):
+        return joint
+    if values is not None and isinstance(joint, MultivariateNormal):
+        precision = torch.cholesky_inverse(joint.scale_tril)
+        own = precision.diagonal()
+        return Normal(values - precision @ (values - joint.loc) / own, own.rsqrt())
+    return (
+        joint.each_given_others(values)
+        if values is not None and hasattr(joint, "each_given_others")
+        else None
+    )
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Without dropout, warnings or gradients; running statistics and random streams stay as they are."""
+    modes = {module: module.training for module in network.modules()}
+    try:
+        with torch.no_grad(), seeded(0), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            network.eval()
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:

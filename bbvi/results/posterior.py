@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import logging
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -22,6 +24,7 @@ from bbvi.data.fingerprint import fingerprint
 from bbvi.data.usage import describe_rows
 from bbvi.errors import InputError
 from bbvi.inference import Result
+from bbvi.models.scoring import evaluating
 from bbvi.results.encoded import EncoderMethods
 from bbvi.results.export.names import index_columns
 from bbvi.settings import is_open
@@ -132,7 +135,22 @@ class Posterior(EncoderMethods):
         """A line for each row of ``data``, under its index; empty where the row cannot be used."""
         rows = self.new_rows(data, **reading)
         frame = pd.concat(self._frames(rows), ignore_index=True)
+        frame.attrs["notes"] = _announced(rows)
         return frame if rows.table.index is None else frame.set_axis(rows.table.index)
+
+    @cached_property
+    def learned(self) -> dict[str, Any]:
+        """All that the model keeps of its training rows, for predicting others."""
+        if self.data is not None:
+            with scope(self.model.dtype):
+                self.model.remember(copy.copy(self.approximation), self.data)
+        return self.model.learned
+
+    @contextmanager
+    def _predicting(self) -> Iterator[None]:
+        with scope(self.model.dtype), evaluating(self.model):
+            self.model.learned = self.learned
+            yield
 
     def new_rows(self, data: Any, **reading: Any) -> Dataset:
         """``data`` under the training rows' columns, scaling and levels."""
@@ -163,10 +181,11 @@ class Posterior(EncoderMethods):
     def _frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
         """A line for each row of the table, empty where it could not be used, in consecutive pieces."""
         # A copy cannot go back to the training data for more draws, so it predicts as a loaded run does.
-        chunks = self.model.predict(copy.copy(self.approximation), data)
+        with self._predicting():
+            chunks = self.model.predict(copy.copy(self.approximation), data)
         done = written = 0
         while done < len(data):
-            with scope(self.model.dtype), seeded(done):
+            with self._predicting(), seeded(done):
                 frame = pd.DataFrame(next(chunks))
             frame.index = data.positions(slice(done, done + len(frame)))
             done += len(frame)
@@ -182,6 +201,13 @@ def check_store_data(value: Any) -> bool | None:
     if not (is_open(value) or isinstance(value, bool)):
         raise InputError(f"store_data must be true or false, not {value!r}.")
     return None if is_open(value) else value
+
+
+def _announced(rows: Dataset) -> list[str]:
+    """What reading and selecting the rows found, such as unseen groups, which the command prints."""
+    for note in rows.table.notes:
+        logging.getLogger("bbvi").warning("%s", note)
+    return list(rows.table.notes)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -34,7 +34,7 @@ def describe_posterior(posterior: Posterior) -> dict[str, Any]:
             "figures": figures,
             "kind": approximation.kind,
             "approximation": approximation.snapshot(),
-            "learned": posterior.model.learned,
+            "learned": posterior.learned,
             "weights": posterior.model.state_dict(),
             "probes": probed,
             "identity": posterior.identity,

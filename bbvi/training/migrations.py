@@ -20,6 +20,7 @@ def _without_probes(checkpoint: Checkpoint) -> None:
     training = checkpoint.get("training", {})
     training["probes"] = None
     if saved := checkpoint.get("posterior"):
+        saved.get("learned", {})["fingerprints"] = [training.get("data")]  # by which its own rows are known
         described = training.get("data"), checkpoint.get("settings"), saved.get("figures")
         saved |= {
             "probes": None,

@@ -5,14 +5,10 @@ A checkpoint keeps the log density at a few points, on made-up rows, and the enc
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from bbvi.core.densities import log_prob
 from bbvi.core.latent import Values
@@ -21,8 +17,8 @@ from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.families.encoder import Encoder
-from bbvi.models.scoring import Scoring, agree
-from bbvi.torch_state import generator, seeded
+from bbvi.models.scoring import Scoring, agree, evaluating
+from bbvi.torch_state import generator
 from bbvi.training.plain import plain
 from bbvi.training.recipe import own_code
 
@@ -98,7 +94,7 @@ def _terms(model: Model, batch: Batch, point: Values, spread: float = SPREADS[0]
     """The latents' values, and the log density's terms as far as the model gets on made-up rows."""
     device, terms = torch.get_default_device(), {}
     latent = Scoring({name: value.to(device) for name, value in point.items()}, batch.size, spread)
-    with _evaluating(model):
+    with evaluating(model):
         try:
             try:
                 latent.run(model, batch, model.observed)
@@ -111,27 +107,13 @@ def _terms(model: Model, batch: Batch, point: Values, spread: float = SPREADS[0]
 
 
 def _encoded(encoder: Encoder, inputs: torch.Tensor) -> Values:
-    with _evaluating(encoder):
+    with evaluating(encoder):
         return encoder(inputs)
 
 
 def _changed(expected: Values, found: Values, dtype: torch.dtype) -> list[str]:
     shared = expected.keys() & found.keys()
     return [n for n in expected | found if n not in shared or not agree(expected[n], found[n], dtype)]
-
-
-@contextmanager
-def _evaluating(network: nn.Module) -> Iterator[None]:
-    """Without dropout, and leaving no trace in running statistics or random streams."""
-    modes = {module: module.training for module in network.modules()}
-    try:
-        with torch.no_grad(), seeded(0), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            network.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _outline(table: Table, rows: int, *, whole_range: bool = False) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +11,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-LIBRARIES = sys.stdlib_module_names | {"bbvi", "torch", "numpy", "scipy", "pandas"}  # these hold no weights
 LONGEST_CONTAINER = 1000  # a longer list or dict is data
 
 
@@ -38,11 +36,15 @@ class Reached(nn.Module):
 
 
 class _Walk:
-    """Follows an attribute only if some function on the way mentions its name."""
+    """Follows an attribute only if some function on the way mentions its name.
+
+    It reads no library's code, unless the roots themselves come from that library.
+    """
 
     def __init__(self, roots: list[Any]) -> None:
         self.names = dict.fromkeys(["__call__", "forward", "__wrapped__"])
         self.roots = roots
+        self.own = {_package(getattr(root, "func", root)) for root in roots} - {"bbvi", "torch", "functools"}
 
     def found(self) -> list[Any]:
         while True:
@@ -70,11 +72,24 @@ class _Walk:
         elif isinstance(item, dict | list | tuple):
             if len(item) <= LONGEST_CONTAINER:
                 yield from item.values() if isinstance(item, Mapping) else item
-        elif not _in_bbvi(item) and not (isinstance(item, ModuleType | type) and _in_library(item)):
-            if isinstance(item, nn.Module):
-                yield from item.children()
-            for name in list(self.names):
-                yield inspect.getattr_static(item, name, None)
+        elif isinstance(item, ModuleType | type):
+            if not self._in_library(item):
+                yield from (value for name, value in list(vars(item).items()) if name in self.names)
+                yield from getattr(item, "__bases__", ())
+        elif isinstance(item, staticmethod | classmethod):
+            yield item.__func__
+        elif _package(type(item)) != "bbvi":  # an earlier fit that the code reads from is finished
+            yield type(item)
+            held = item.children() if isinstance(item, nn.Module) else ()
+            slots = getattr(type(item), "__slots__", ())
+            state = {name: getattr(item, name, None) for name in slots} or getattr(item, "__dict__", {})
+            yield from (*held, *(value for name, value in state.items() if name in self.names))
+
+    def _in_library(self, item: Any) -> bool:
+        if (package := _package(item)) in self.own or package == "__main__":
+            return False
+        origin = str(getattr(sys.modules.get(package), "__spec__", None))  # in site-packages or dist-packages
+        return package == "bbvi" or package in sys.stdlib_module_names or "-packages" in origin
 
     def _variables(self, function: FunctionType) -> Iterator[Any]:
         for cell in function.__closure__ or ():
@@ -82,7 +97,7 @@ class _Walk:
                 yield cell.cell_contents
         yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         yield getattr(function, "__wrapped__", None)
-        if not _in_library(function):
+        if not self._in_library(function):
             names = dict.fromkeys(_mentioned(function.__code__))
             self.names |= names
             yield from (function.__globals__.get(name) for name in names)
@@ -95,11 +110,6 @@ def _mentioned(code: CodeType) -> Iterator[str]:
             yield from _mentioned(constant)
 
 
-def _in_bbvi(item: Any) -> bool:
-    """An earlier fit that the code reads from is finished."""
-    return type(item).__module__.startswith("bbvi.")
-
-
-def _in_library(item: Any) -> bool:
-    name = item.__name__ if isinstance(item, ModuleType) else item.__module__ or ""
-    return name.partition(".")[0] in LIBRARIES
+def _package(item: Any) -> str:
+    name = item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", None)
+    return str(name).partition(".")[0]

@@ -66,6 +66,17 @@ def test_the_weights_that_code_names_are_found_and_no_others(way):
     assert [id(p) for p in Reached([WAYS[way](layer)]).parameters()] == [id(layer.weight)]
 
 
+def test_libraries_that_the_code_mentions_are_not_searched():
+    assert not list(
+        Reached([lambda latent, batch: (pytest.main, np.linalg, bbvi.fit, torch.nn)]).parameters()
+    )
+
+
+def test_weights_that_are_made_in_each_call_are_refused():
+    with pytest.raises(bbvi.InputError, match="anew in each call"):
+        bbvi.fit(lambda latent, batch: line(nn.Linear(1, 1), latent, batch), LINE, observed="y")
+
+
 def test_reached_weights_are_trained_in_place_and_restored(tmp_path):
     layer, fresh = (nn.Linear(1, 1, bias=False) for _ in range(2))
     fitted = bbvi.fit(WAYS["method"](layer), LINE, observed="y", output_dir=tmp_path, report=False)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
@@ -18,10 +20,14 @@ from bbvi.core.model import Model
 from bbvi.core.sites import Trace
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.fingerprint import fingerprint
-from bbvi.data.table import Table
+from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 from bbvi.models.custom.rows import rows_of
+from bbvi.models.custom.transfer import Transfer, survey
 from bbvi.models.levels import Coder
+from bbvi.models.scoring import evaluating
+
+SURVEYED_DRAWS = 64  # among which to find two that differ in every latent
 
 
 class Custom(Model):
@@ -43,9 +49,6 @@ class Custom(Model):
     def conjugate(self) -> Any:
         return self.function.conjugate() if hasattr(self.function, "conjugate") else None
 
-    def read(self, source: Any, **options: Any) -> Table:
-        return super().read(source, **{"as_text": list(self.levels), **options})
-
     def learn(self, table: Table) -> dict[str, Any]:
         if not len(table):
             raise InputError("The data has no rows.")
@@ -53,9 +56,9 @@ class Custom(Model):
         first = next(table.chunks())
         complete = np.flatnonzero(self.usable(first))
         # A gap may break the model, and so may too few rows. A fault of its own is raised when it is fitted.
-        for rows in [first.take(complete)] * bool(0 < len(complete) < len(table)) + [table]:
+        for rows in (first.take(complete), table) if 0 < len(complete) < len(table) else (table,):
             trace = Trace(len(rows), differentiable=False)
-            with suppress(RuntimeError, IndexError), warnings.catch_warnings():
+            with suppress(RuntimeError, IndexError), warnings.catch_warnings(), _Held(self):
                 warnings.simplefilter("ignore")
                 self.function(trace, _Reading(rows, read))
                 break
@@ -63,13 +66,11 @@ class Custom(Model):
         columns = [name for name in named if name not in table.constants] or list(table.columns)[:1]
         constants = {name: table.constants[name] for name in read if name in table.constants}
         used = replace(table.select(columns), constants=constants)
-        local_names = [site.name for site in trace.sites.values() if site.local]
         return {
             "columns": columns,
             "levels": used.levels,
             "reads_observed": self.observed in read,
-            "locals": local_names,
-            "data": fingerprint(used) if local_names else None,
+            "locals": [site.name for site in trace.sites.values() if site.local],
             "constants": {
                 k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in constants.items()
             },
@@ -77,11 +78,9 @@ class Custom(Model):
 
     def select(self, table: Table, *, training: bool) -> Table:
         names = self.learned["columns"]
-        if not training and self.observed and len(names) > 1 and not self.learned["reads_observed"]:
-            try:
-                table.find(self.observed)
-            except InputError:
-                names = [name for name in names if name != self.observed]
+        absent = self.observed and fold(self.observed) not in map(fold, [*table.columns, *table.faults])
+        if not training and absent and self._features:
+            names = self._features
         constants = {
             name: table.constants.get(name, kept) for name, kept in self.learned["constants"].items()
         }
@@ -94,11 +93,37 @@ class Custom(Model):
     def coords(self) -> dict[str, list[Any]]:
         return dict(self.levels)
 
+    @property
+    def transfer(self) -> Transfer:
+        return Transfer(**self.learned.get("transfer", {}))
+
+    def remember(self, approximation: Approximation, data: Dataset) -> None:
+        with evaluating(self):
+            transfer = survey(self, approximation.sample(SURVEYED_DRAWS, 0), data)
+        choices = [self.learned["columns"], [] if transfer.joint else self._features]
+        needed = transfer.inputs or not transfer.separable
+        tables = [data.table.select(names) for names in choices if names and needed]
+        self.learned |= {"transfer": vars(transfer), "fingerprints": list(map(self._fingerprint, tables))}
+
+    def was_fitted_to(self, table: Table) -> bool:
+        """Whether these are the training rows, with or without their observations."""
+        return bool({self._fingerprint(table), fingerprint(table)} & set(self.learned["fingerprints"]))
+
     def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
         return rows_of(self, approximation, data)
 
+    @property
+    def _features(self) -> list[str]:
+        """The columns that suffice for predicting, if the model does not read its observations."""
+        names = [] if self.learned["reads_observed"] else self.learned["columns"]
+        return [name for name in names if name != self.observed]
+
+    def _fingerprint(self, table: Table) -> str:
+        """The same whichever numeric types the file had."""
+        return fingerprint(replace(table, columns=self.encode(table)))
+
     def _with_training_levels(self, table: Table) -> Table:
-        for name in table.levels.keys() - self.levels.keys():
+        if name := min(table.levels.keys() - self.levels.keys(), default=None):
             raise InputError(
                 f"Column {name!r} held numbers in training, but has text: {table.levels[name][:3]}."
             )
@@ -107,11 +132,31 @@ class Custom(Model):
             known, present = self.levels[name], np.flatnonzero(~table.missing(name))
             columns[name] = np.full(len(table), -1)
             columns[name][present] = Coder(name, known)(table.take(present))
-            for row in np.flatnonzero(columns[name] == len(known))[:1]:
+            if (unseen := columns[name] == len(known)).any():
+                row = unseen.argmax() + 1
                 raise InputError(
-                    f"Column {name!r} has a level in row {row + 1} not seen in training: {known[:10]}."
+                    f"Column {name!r} has a level in row {row} not seen in training: {known[:10]}."
                 )
         return replace(table, columns=columns, levels={k: v for k, v in self.levels.items() if k in columns})
+
+
+class _Held(TorchFunctionMode):
+    """Refuses a trainable weight that the model does not hold, which would stay as it is."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.held = {id(parameter) for parameter in model.parameters()}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        weights = (value for value in tree_leaves((args, kwargs)) if isinstance(value, nn.Parameter))
+        if torch.is_grad_enabled() and any(w.requires_grad and id(w) not in self.held for w in weights):
+            raise InputError(
+                "The model uses trainable weights that it makes anew in each call, or that bbvi cannot find. "
+                "Make them once, as attributes of an nn.Module; or freeze them with requires_grad_(False)."
+            )
+        return func(*args, **(kwargs or {}))
 
 
 class _Reading(Batch):

@@ -3,78 +3,116 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
+from torch.distributions import Distribution
 
 from bbvi.amortized.encoded import Encoded
 from bbvi.auto.locals import conditional_locals
 from bbvi.core.approximation import Approximation
+from bbvi.core.bijections import elementary
 from bbvi.core.joint import Joint
-from bbvi.core.model import Model
-from bbvi.core.sites import Site
-from bbvi.data.dataset import Dataset
-from bbvi.data.fingerprint import fingerprint
+from bbvi.core.latent import Latent, Values
+from bbvi.core.presenter import Scene
+from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
-from bbvi.models.predictive import CHUNK_CELLS, draws_for, intervals
+from bbvi.models.predictive import CHUNK_CELLS, Largest, draws_for, intervals
+from bbvi.models.scoring import Scoring, by_row, evaluating
 from bbvi.torch_state import generator
 
+if TYPE_CHECKING:
+    from bbvi.models.custom.model import Custom
+
 INFERRED_DRAWS = 400  # where locals have to be inferred afresh
+PROCESS_ROWS = 256  # conditioned on a process at once, which costs the cube of their number
+COUPLED = (
+    "The model's rows depend on each other, through their number, their order or a statistic of them, so "
+    "it can predict only its training rows, all together. To forecast or interpolate, use a prior from "
+    "bbvi.distributions, or index the latents by a column; give a lag as a column of its own."
+)
 
 
-def rows_of(model: Model, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+def rows_of(model: Custom, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
     """Locals are inferred afresh from each row's observation, or follow their prior if there is none."""
-    observed = model.observed is None or model.observed in data.table.columns
-    joint = Joint(model, data) if observed else None
-    draws = {
-        name: value.to(data.device) for name, value in approximation.sample(draws_for(len(data)), 0).items()
-    }
-    local_names = model.learned["locals"]
-    fitted = {name: draws.pop(name) for name in local_names if name in draws}
-    coupled = joint is not None and joint.coupled
-    if local_names and joint and not coupled:
-        draws = {name: value[:INFERRED_DRAWS] for name, value in draws.items()}
-    count = next((len(value) for value in draws.values()), INFERRED_DRAWS)
-    width = max([1, *(value[0].numel() for value in data.batch(slice(0, 1)).values() if _is_column(value))])
-    for batch in data.chunks(len(data) if coupled else max(2, CHUNK_CELLS // (count * width)), sharded=False):
-        own: dict[str, Tensor] = {}
-        if local_names and joint and not joint.rows_independent:
-            if fingerprint(data.table) != model.learned["data"]:
-                raise InputError(
-                    "The model's rows depend on each other, so only the training rows have locals."
-                )
-            own = fitted
-        elif local_names and joint:
-            if isinstance(approximation, Encoded):
-                found = approximation.local_draws(data, batch, draws, count)
-            else:
-                found = conditional_locals(joint, draws, batch, count, generator(0))
-            own = {name: found[name] for name in local_names}
+    draws = approximation.sample(draws_for(len(data)), 0)
+    for scene in scenes(model, approximation, draws, data, marginal=True):
+        with evaluating(model), Largest() as largest:
+            scene.model(latent := Scoring(_first(scene.draws), scene.batch.size), scene.batch)
+        own = {name: scene.draws[name] for name in latent.locals if name in scene.draws}
         columns: dict[str, Any] = {}
         for name, value in own.items():
-            columns |= _described(joint.sites[name], value)  # type: ignore[union-attr]
-        if joint is None or joint.trace.output is not None:
-            for name, column in intervals(model, draws | own, batch).items():
-                columns |= _spread(name, column)
-        yield columns or {"prediction": np.full(batch.size, np.nan)}
+            columns |= _described(name, latent.priors[name], value)
+        count = draws_for(largest.cells) if model.transfer.joint or model.transfer.inputs else None
+        for name, column in intervals(
+            scene.model, {k: v[:count] for k, v in scene.draws.items()}, scene.batch
+        ).items():
+            columns |= _spread(name, column)
+        yield columns or {"prediction": np.full(scene.batch.size, np.nan)}
+
+
+def scenes(
+    model: Custom, approximation: Approximation, draws: Values, data: Dataset, *, marginal: bool = False
+) -> Iterator[Scene]:
+    """The training rows as they were fitted, or any rows that are independent given the latents.
+
+    If only each row's ``marginal`` matters, fewer draws may do, and two runs need not share a new latent.
+    """
+    transfer, names = model.transfer, model.learned["locals"]
+    shared = {name: value for name, value in draws.items() if name not in names}
+    with evaluating(model):
+        separable = transfer.holds_for(model, _first(shared), data)
+    if (transfer.inputs or not separable) and model.was_fitted_to(data.table):
+        yield Scene(partial(_each_row, model, model), draws, data.whole())
+        return
+    if not separable:
+        raise InputError(COUPLED)
+
+    anchored = transfer.anchored(model)
+    infers = bool(names) and (model.observed is None or model.observed in data.table.columns)
+    most = INFERRED_DRAWS if infers else draws_for(PROCESS_ROWS**2) if transfer.inputs else None
+    shared = {name: value[: most if marginal else None] for name, value in shared.items()}
+    count = next((len(value) for value in (*shared.values(), *draws.values())), INFERRED_DRAWS)
+    width = max([1, *(value[0].numel() for value in data.batch(slice(0, 1)).values() if _is_column(value))])
+    size = max(2, CHUNK_CELLS // (count * width))
+    if transfer.inputs or transfer.extensible:
+        size = min(size, PROCESS_ROWS) if marginal and transfer.inputs else size if marginal else len(data)
+    joint = None
+    for batch in data.chunks(size, sharded=False):
+        with evaluating(model):
+            transfer.check(model, _first(shared), batch)
+        known = transfer.extended(model, shared, batch)
+        if infers and isinstance(approximation, Encoded):
+            known = approximation.local_draws(data, batch, known, count) | known
+        elif infers:
+            joint = joint or Joint(anchored, data)
+            known = conditional_locals(joint, known, batch, count, generator(0)) | known
+        yield Scene(partial(_each_row, model, anchored), known, batch)
+
+
+def _each_row(model: Custom, function: Any, latent: Latent, batch: Batch) -> Any:
+    output = function(latent, batch)
+    return by_row(output, batch.get(model.observed or "")) if model.transfer.joint else output
+
+
+def _first(draws: Values) -> Values:
+    return {name: value[0] for name, value in draws.items()}
 
 
 def _is_column(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-def _described(site: Site, draws: Tensor) -> dict[str, Any]:
-    if site.options is None or draws.dim() > 2:
+def _described(name: str, prior: Distribution, draws: Tensor) -> dict[str, Any]:
+    """A local's mean and sd; or a label's likeliest value, and the probability of each."""
+    if draws.dim() > 2 or not elementary(prior).has_enumerate_support:
         draws = draws.double()
-        return _spread(site.name, draws.mean(0).cpu().numpy()) | _spread(
-            f"{site.name}_sd", draws.std(0).cpu().numpy()
-        )
-    shares = (draws[..., None] == site.options).double().mean(0).cpu().numpy()
-    options = site.options.long().cpu().numpy()
-    return {site.name: options[shares.argmax(1)]} | {
-        f"{site.name}={o}": shares[:, k] for k, o in enumerate(options)
-    }
+        return _spread(name, draws.mean(0).numpy()) | _spread(f"{name}_sd", draws.std(0).numpy())
+    options = elementary(prior).enumerate_support(expand=False).flatten()
+    shares, labels = (draws[..., None] == options).double().mean(0).numpy(), options.long().numpy()
+    return {name: labels[shares.argmax(1)]} | {f"{name}={o}": shares[:, k] for k, o in enumerate(labels)}
 
 
 def _spread(name: str, column: np.ndarray) -> dict[str, Any]:

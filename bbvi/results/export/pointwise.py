@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from bbvi.core.joint import Joint
-from bbvi.core.latent import Given, Values
+from bbvi.core.latent import Values
 from bbvi.core.model import Model
-from bbvi.core.observations import observe
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.models.predictive import each_draw
+from bbvi.models.scoring import Scoring
 from bbvi.results.export.quadrature import NODES, log_integrals
 
 BLOCK_CELLS = 2**18  # draws × observed cells at once
@@ -71,22 +72,9 @@ def _integrated(joint: Joint, site: Site, batch: Batch, known: Values) -> Tensor
     return log_integrals(log_density, joint.trace.start[site.name].median().expand(count, batch.size))
 
 
-class _Scoring(Given):
-    def __init__(self, values: Values, rows: int) -> None:
-        super().__init__(values, rows)
-        self.total = torch.zeros(rows)
-
-    def local_factor(self, name: str, values: Tensor) -> None:
-        self.total = self.total + torch.as_tensor(values).reshape(self.rows, -1).sum(1)
-
-
 def _given(model: Model, batch: Batch, draws: Values) -> Tensor:
-    def one(draw: Values) -> Tensor:
-        output = model(latent := _Scoring(draw, batch.size), batch)
-        return latent.total if output is None else latent.total + observe(output, batch, model.observed)
+    def one(draw: Values) -> Values:
+        (latent := Scoring(draw, batch.size)).run(model, batch, model.observed)
+        return {"rows": latent.likelihood}
 
-    try:
-        return torch.func.vmap(one)(draws)
-    except (RuntimeError, TypeError, ValueError):  # not every model can be vmapped
-        each = zip(*draws.values(), strict=True)
-        return torch.stack([one(dict(zip(draws, values, strict=True))) for values in each])
+    return each_draw(one, draws)["rows"]
