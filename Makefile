@@ -32,7 +32,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 ifneq ($(TORCH_INDEX),)
 	@echo "Installing torch for the CPU, unless pip has a copy at hand."
-	@$(INSTALL) --no-deps --no-index torch 2>/dev/null || $(INSTALL) --no-deps --index-url $(TORCH_INDEX) torch
+	@$(INSTALL) --no-deps --no-index torch >/dev/null 2>&1 || $(INSTALL) --no-deps --index-url $(TORCH_INDEX) torch
 endif
 	$(INSTALL) --editable .
 	touch $@

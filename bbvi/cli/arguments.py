@@ -19,6 +19,7 @@ CONF = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parent / "co
 PATHS = re.compile(r"data\.path|resume|run|hydra\.(run|sweep)\.dir|\w+\.source|model\.decoder")
 NAME = re.compile(r"data\.text|model\.(target|observed|exposure|trials)")  # of a column, so 1.10 is no number
 NAMES = re.compile(r"\w+\.(columns|features|groups|categorical)")
+FORMULAS = ("model.formula", "model.priors")  # whose commas and brackets are their own
 TAKES_A_VALUE = re.compile(r"-(c[dpn]?|p|i)|--(cfg|config-\w+|package|info|experimental-rerun)")
 
 
@@ -50,6 +51,8 @@ def override(argument: str, config_name: str, sweeping: bool) -> str:
 
 def _value(key: str, value: str, sweeping: bool) -> str:
     """Quote what the shell has left bare: spaces, accents, brackets, and commas outside a sweep."""
+    if key in FORMULAS and value != "null" and not value.startswith(("'", '"', "{")):
+        return _quoted(value)
     is_path = PATHS.fullmatch(key) and not sweeping and value != "null" and "_target_:" not in value
     if is_path and value[:1] not in "'\"":
         return _quoted(value.replace("${", r"\${") if Path(value).exists() else value)

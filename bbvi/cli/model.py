@@ -34,6 +34,8 @@ def fit_arguments(keys: Keys, seed: int, stored: dict[str, Any] | None) -> Keys:
         if "path" not in example:
             raise InputError("This model has no example data; give data.path=FILE.")
         path = str(PACKAGE / "datasets" / example.pop("path"))
+        if "formula" in arguments:  # which names its own columns
+            example = {name: value for name, value in example.items() if name not in ("target", "columns")}
         arguments = {**example, **arguments}
     title = None if "model.source" in keys else HydraConfig.get().runtime.choices.get("model")
     model = parts.instance(kind, arguments | code, seed, title=title and f"model={title}")

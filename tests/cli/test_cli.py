@@ -83,6 +83,15 @@ def test_any_path_survives_hydras_grammar(name):
     assert OverridesParser.create().parse_overrides([argument])[0].value() == f"{name}.csv"
 
 
+@pytest.mark.parametrize("sweeping", [False, True])
+@pytest.mark.parametrize(
+    "text", ["y ~ poly(x, 2) + (`a b` | g); sigma ~ s(x, k=5)", 'coef[g="a"] ~ Normal(1, 2)']
+)
+def test_a_formula_arrives_as_typed(text, sweeping):
+    argument = arguments.override(f"model.formula={text}", "config", sweeping)
+    assert OverridesParser.create().parse_overrides([argument])[0].value() == text
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
