@@ -9,6 +9,7 @@ from torch import Tensor
 
 WRITTEN_OUT_COLUMNS = 20
 BLOCK_CELLS = 2**20
+ROUNDOFF = 1e-12  # the share of x² that is added to it, so that float64 resolves a far row's variance
 NEGLIGIBLE = 1e-11  # a row's share in a component; leaving it out moves the bound by about its square
 
 
@@ -49,7 +50,7 @@ class Products:
         self.dim, self.width = dim, (dim + 1) * (dim + 2) // 2
         self.first, self.second = torch.triu_indices(dim + 1, dim + 1)
         self.upper = ((self.first - 1) * dim + self.second - 1)[dim + 1 :]
-        self._repeats = 2.0 - (self.first == self.second)[dim + 1 :].to(torch.get_default_dtype())
+        self._repeats = torch.where((self.first == self.second)[dim + 1 :], 1 + ROUNDOFF, 2.0)
 
     def pack(self, constant: Tensor, linear: Tensor, quadratic: Tensor) -> Tensor:
         """The coefficients of constant + linearᵀx + xᵀ quadratic x, for each of K symmetric forms."""

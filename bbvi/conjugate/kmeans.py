@@ -33,13 +33,13 @@ def partitions(points: Tensor, count: int, random: torch.Generator) -> Iterator[
 
 class _Space:
     def __init__(self, points: Tensor) -> None:
-        x = self.x = (points - points.mean(0)).float()
+        x = self.x = points
         self.lifted = torch.cat([-2 * x.T, x.new_ones(1, len(x)), x.square().sum(1)[None]])
 
     def distances(self, centres: Tensor) -> Tensor:
         """Squared, from (..., columns) to (..., rows)."""
         squares = centres.square().sum(-1, True)
-        return (torch.cat([centres, squares, torch.ones_like(squares)], -1) @ self.lifted).clamp_(min=1e-12)
+        return (torch.cat([centres, squares, torch.ones_like(squares)], -1) @ self.lifted).clamp_(min=1e-30)
 
     def seeds(self, count: int, random: torch.Generator) -> Tensor:
         runs, chosen = torch.arange(RUNS), [torch.randint(len(self.x), (RUNS,), generator=random)]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +17,14 @@ from bbvi.conjugate.restarts import improved, optima, race
 from bbvi.conjugate.statement import Labels
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
-from bbvi.torch_state import generator
+from bbvi.torch_state import derived_seed, generator
 
 KEPT_CELLS = 2**22  # more features than this are computed afresh in each pass
 READ_ROWS = 2**15
 SAMPLE_ROWS, SAMPLE_CELLS = 2000, 2**23
 SEARCH_CELLS = (2**20, 3 * 2**20)  # of the samples on which components are split
 GROWTH, LARGEST_STAGE = 6, 2**19
+MOST_OUTLYING = 50
 STAGE_SWEEPS, STAGE_TOLERANCE = 50, 0.1
 WARMING_STEPS, WARMING_ROWS = 16, (512, 2048)
 
@@ -60,8 +62,11 @@ def sample_size(engine: Engine) -> int:
 def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     """The best of the model's starts, settled on samples so that few passes over all rows remain."""
 
-    def sample(size: int) -> Batch:
-        return data.batch(data.random_rows(size, seed, size))
+    outlying = _outlying(engine, data, seed)
+
+    def sample(size: int) -> np.ndarray:
+        rows = data.random_rows(size, seed, size)
+        return np.union1d(rows, outlying) if len(outlying) else rows
 
     def scaled(natural: Tensor, factor: float) -> Tensor:
         return engine.prior.lerp(natural, factor)
@@ -69,14 +74,14 @@ def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     if not isinstance(engine.statement.local, Labels):
         return _warmed(engine, model, data, seed)
     size, (components, width) = min(len(data), sample_size(engine)), engine.shape
-    starts = _first_starts(engine, model, sample(size), generator(seed))
+    starts = _first_starts(engine, model, data.batch(sample(size)), generator(seed))
     for cells in SEARCH_CELLS if components > 1 else ():
         # More rows settle a close race, and may support a component that fewer left nearly empty.
         grown = min(len(data), max(size, min(GROWTH * size, cells // (components + width))))
         if grown == size and len(starts) == 1:
             break
-        features = engine.features(sample(grown))
-        leaders = race(engine, Rows([features]), (scaled(natural, grown / size) for natural in starts))
+        features = engine.features(data.batch(sample(grown)))
+        leaders = race(engine, features, (scaled(natural, grown / size) for natural in starts))
         best = (improved(engine, features, leaders, merges=0) if grown > size else leaders)[0]
         starts, size = [best.target], grown
         sizes = Labels().memberships(engine.coefficients(best.target), features).sum(1)
@@ -84,11 +89,20 @@ def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
             break
     natural = starts[0]
     while (grown := GROWTH * size) <= min(LARGEST_STAGE, len(data) // 3):
-        rows = Pass(engine, data.subset(data.random_rows(grown, seed, grown)), sharded=False).rows()
+        rows = Pass(engine, data.subset(sample(grown)), sharded=False).rows()
         ascent = Ascent(scaled(natural, GROWTH), engine.statement.slack * grown, STAGE_TOLERANCE)
         natural, size = ascent.run(engine, rows, STAGE_SWEEPS).target, grown
     natural = scaled(natural, len(data) / size)
     return distributed.total(natural * (distributed.rank() == 0))[0]  # machines may round differently
+
+
+def _outlying(engine: Engine, data: Dataset, seed: int) -> np.ndarray:
+    """Some of the rows that are rare, and yet would wreck the component that they had to join."""
+    if (marks := engine.statement.outlying) is None:
+        return np.empty(0, np.int64)
+    batches = data.chunks(max(1, KEPT_CELLS // engine.shape[1]), sharded=False)
+    rows = np.flatnonzero(torch.cat([marks(batch) for batch in batches]).cpu())
+    return np.random.default_rng(derived_seed(seed)).permutation(rows)[:MOST_OUTLYING]
 
 
 def _warmed(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -20,31 +21,49 @@ DISTINCT = 0.5  # nats between two optima that count as different
 RIVAL = 20.0  # nats behind the leader, from where more rows could still reverse the order
 HOPE = 30  # a candidate may yet gain so many times its next update's gain
 SPLIT_EVIDENCE = 2.75  # standard errors from a Normal's shape
+LOOSENESS = 0.25  # nats a parameter, as when q has about three quarters of the posterior's width
 MERGES, SPLITS, MOST_MOVES = 2, 2, 40
 
 
-def optima(engine: Engine, features: Features, random: torch.Generator) -> list[Sweep]:
-    """Distinct optima, best first."""
-    labellings = partitions(features.points, engine.shape[0], random)
-    return improved(engine, features, race(engine, Rows([features]), _starts(engine, features, labellings)))
+def optima(
+    engine: Engine, features: Features, random: torch.Generator, views: Sequence[Tensor] = ()
+) -> list[Sweep]:
+    """Distinct optima, best first. k-means runs on each of the ``views``: the rows, in various units."""
+    labellings = (
+        one for view in views or [features.points] for one in partitions(view, engine.shape[0], random)
+    )
+    return improved(engine, features, race(engine, features, _starts(engine, features, labellings)))
 
 
 def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: int = MERGES) -> list[Sweep]:
     """The leaders, after merging and splitting the best one's components for as long as that helps."""
     for _ in range(min(2 * (engine.shape[0] - 1), MOST_MOVES)):
         best = leaders[0]
-        moves = _moves(engine.coefficients(best.target), features, merges)
-        rivals = race(engine, Rows([features]), _starts(engine, features, moves), best.bound + DISTINCT)
-        if not rivals or rivals[0].bound < best.bound + DISTINCT:
+        coefficients = engine.coefficients(best.target)
+        labels = Labels().memberships(coefficients, features)
+        fits = features.totals(labels) @ coefficients.T
+        moves = itertools.chain(_merges(labels, merges), _splits(labels, fits, features.points))
+        to_beat = best.bound + _allowance(engine, best, labels.sum(1)) + DISTINCT
+        hopeless = to_beat - _allowance(engine, best, labels.new_full(labels.shape[:1], math.inf))
+        rivals = race(engine, features, _starts(engine, features, moves), hopeless)
+        if not rivals or _merit(engine, features, rivals[0]) < to_beat:
             break
         leaders = [rivals[0], best]
     return [sweep for sweep in leaders if sweep.bound > leaders[0].bound - RIVAL]
 
 
-def _moves(coefficients: Tensor, features: Features, merges: int) -> Iterator[Tensor]:
-    labels = Labels().memberships(coefficients, features)
-    yield from _merges(labels, merges)
-    yield from _splits(labels, features.totals(labels) @ coefficients.T, features.points)
+def _merit(engine: Engine, features: Features, sweep: Sweep) -> float:
+    sizes = Labels().memberships(engine.coefficients(sweep.target), features).sum(1)
+    return sweep.bound + _allowance(engine, sweep, sizes)
+
+
+def _allowance(engine: Engine, sweep: Sweep, sizes: Tensor) -> float:
+    """The bound is loose where components overlap, so by itself it would merge some that are distinct.
+
+    Each component with a row for each of its parameters is allowed that looseness.
+    """
+    parameters = min(sweep.totals.shape[1], len(engine.prior) / len(sizes))
+    return LOOSENESS * parameters * int((sizes >= parameters).sum())
 
 
 def _starts(engine: Engine, features: Features, labellings: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -55,9 +74,11 @@ def by_size(labels: Tensor) -> Tensor:
     return labels[labels.sum(1).argsort(descending=True)]
 
 
-def race(engine: Engine, rows: Rows, starts: Iterable[Tensor], to_beat: float = -math.inf) -> list[Sweep]:
+def race(
+    engine: Engine, features: Features, starts: Iterable[Tensor], to_beat: float = -math.inf
+) -> list[Sweep]:
     """Refine the starts, dropping the hopeless and the repeated ones after each round."""
-    running = [Ascent(start, SLACK, SLACK) for start in starts]
+    rows, running = Rows([features]), [Ascent(start, SLACK, SLACK) for start in starts]
     leaders: list[Sweep] = []
     for sweeps, survivors in ROUNDS:
         ranked = sorted(((a.run(engine, rows, sweeps), a) for a in running), key=lambda pair: -pair[0].bound)
@@ -68,7 +89,7 @@ def race(engine: Engine, rows: Rows, starts: Iterable[Tensor], to_beat: float = 
             if sweep.bound + HOPE * sweep.gain >= needed and not repeated and len(leaders) < survivors:
                 running.append(ascent)
                 leaders.append(sweep)
-    return leaders
+    return sorted(leaders, key=lambda sweep: -_merit(engine, features, sweep)) if leaders[1:] else leaders
 
 
 def _merges(labels: Tensor, count: int) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor, distributions
 from torch.distributions import Distribution, constraints
 
 from bbvi.conjugate.factors import LOG_2PI
-from bbvi.conjugate.features import Products
+from bbvi.conjugate.features import ROUNDOFF, Products
 from bbvi.conjugate.statement import LOG_2
 from bbvi.core.densities import log_diagonal
 
@@ -77,13 +77,16 @@ class WishartFactor(Distribution):
 
 
 class PrecisionNormal(Distribution):
-    """N(loc, (root rootᵀ)⁻¹), without the factorisation and broadcasting of torch's MultivariateNormal."""
+    """N(loc, (root rootᵀ)⁻¹), without the factorisation and broadcasting of torch's MultivariateNormal.
+
+    `table` averages the log density over values with the covariance ``noise`` about each row.
+    """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = constraints.real_vector
 
-    def __init__(self, loc: Tensor, root: Tensor) -> None:
-        self.loc, self.root = loc, root
+    def __init__(self, loc: Tensor, root: Tensor, noise: Tensor | None = None) -> None:
+        self.loc, self.root, self.noise = loc, root, noise
         super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
 
     @property
@@ -106,6 +109,8 @@ class PrecisionNormal(Distribution):
         dim = self.loc.shape[1]
         shift = (self.loc[..., None] * self.root).sum(-2)
         constant = log_weights + log_diagonal(self.root) - dim * LOG_2PI / 2
+        if self.noise is not None:
+            constant = constant - (self.noise @ self.root * self.root).sum((-2, -1)) / 2
         if dim > 12:
             return constant[:, None] - (self.root.mT @ x.T - shift[..., None]).square().sum(1) / 2
         products = Products(dim)
@@ -126,5 +131,11 @@ class DiagonalNormal(PrecisionNormal):
 
     def table(self, x: Tensor, log_weights: Tensor) -> Tensor:
         precision, constant = self.root.square(), log_weights + self.log_prob(x.new_zeros(()))
-        coefficients = torch.cat([constant[:, None], precision * self.loc, -precision / 2], 1)
+        coefficients = pack_diagonal(constant, precision * self.loc, precision, self.noise)
         return coefficients @ torch.cat([x.new_ones(1, len(x)), x.T, x.T**2])
+
+
+def pack_diagonal(constant: Tensor, linear: Tensor, precision: Tensor, noise: Tensor | None) -> Tensor:
+    """The coefficients of (1, x, x²) in K diagonal Normals' log densities, averaged over the ``noise``."""
+    constant = constant if noise is None else constant - precision @ noise / 2
+    return torch.cat([constant[:, None], linear, precision * (-(1 + ROUNDOFF) / 2)], 1)

@@ -1,38 +1,33 @@
-"""A mixture's pictures: its rows by cluster, with ellipses, and the clusters' weights."""
+"""A mixture's pictures: its rows by cluster, with ellipses."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bbvi.core.approximation import Approximation
+from bbvi.core.presenter import Presenter
 from bbvi.data.dataset import Dataset
-from bbvi.figures import Figure, Mark, Plot
-from bbvi.models import latent_figures
-
-if TYPE_CHECKING:
-    from bbvi.models.gmm.model import GaussianMixture
+from bbvi.figures import Mark, Plot
 
 RADIUS = math.sqrt(-2 * math.log(0.1))  # of the ellipse that holds 90% of a Normal
 CANDIDATES = 10  # columns among which pairs are compared
 MOST_NAMED, MOST_ELLIPSES = 10, 50
 
 
-def figures(model: GaussianMixture, approximation: Approximation, sample: Dataset) -> list[Figure]:
+def clusters(model: Presenter, approximation: Approximation, sample: Dataset) -> list[Plot]:
     batch = sample.whole()
     values, names = model.report_observed(batch["x"], batch)
     x = values.numpy()
     labels = np.concatenate([rows["cluster"] for rows in model.predict(approximation, sample)]) - 1
-    draws, weights = model.summarised(approximation)
-    mean = {name: np.tensordot(weights.numpy(), value.numpy(), 1) for name, value in draws.items()}
-    clusters = sorted(np.unique(labels).tolist(), key=lambda k: -mean["weights"][k])
+    mean = {name: value.numpy() for name, value in approximation.mean(model.report).items()}
+    largest = sorted(np.unique(labels).tolist(), key=lambda k: -mean["weights"][k])
 
     def plot(pair: list[int]) -> Plot:
         marks = []
-        for rank, k in sorted(enumerate(clusters), key=lambda item: item[1]):
+        for rank, k in sorted(enumerate(largest), key=lambda item: item[1]):
             label = f"cluster {k + 1}: {mean['weights'][k]:.0%}" if rank < MOST_NAMED else ""
             own = x[labels == k][:, pair]
             if len(pair) == 1:
@@ -48,8 +43,7 @@ def figures(model: GaussianMixture, approximation: Approximation, sample: Datase
             caption += " An ellipse holds 90% of a cluster."
         return Plot("Clusters", names[pair[0]], names[pair[1]] if pair[1:] else "rows", marks, caption)
 
-    shares = latent_figures.intervals(model, "weights", draws["weights"], weights, "Weights of the clusters")
-    return [*map(plot, _telling_pairs(x, labels)), shares]
+    return [*map(plot, _telling_pairs(x, labels))]
 
 
 def _telling_pairs(x: np.ndarray, labels: np.ndarray) -> list[list[int]]:

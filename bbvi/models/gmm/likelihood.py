@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class LikelihoodComponents:
                 )
             start += len(outside)
 
-    def report(self, draws: Values, centre: Tensor, scale: Tensor) -> Values:
+    def report(self, draws: Values, centre: Tensor, in_data_units: Callable[[Tensor], Tensor]) -> Values:
         own = {name: value for name, value in draws.items() if name not in ("weights", "sticks", "cluster")}
         return own | {"locations": self._predictor(draws["locations"])}
 
