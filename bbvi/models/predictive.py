@@ -14,6 +14,7 @@ from torch.distributions import Categorical, constraints
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from bbvi.core.densities import sample
 from bbvi.core.latent import Given, Latent, Values
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.torch_state import scope, seeded
@@ -141,7 +142,7 @@ def _outcomes(distribution: Any, rows: int, quantile: Tensor | None) -> Values:
         with suppress(*lacking):
             return found | {"sample": distribution.icdf(quantile)}
     with suppress(*lacking):
-        found["sample"] = distribution.sample().to(torch.get_default_dtype())
+        found["sample"] = sample(distribution).to(torch.get_default_dtype())
     return found
 
 

@@ -135,7 +135,7 @@ class Posterior(EncoderMethods):
         """A line for each row of ``data``, under its index; empty where the row cannot be used."""
         rows = self.new_rows(data, **reading)
         frame = pd.concat(self._frames(rows), ignore_index=True)
-        frame.attrs["notes"] = _announced(rows)
+        frame.attrs["notes"] = list(rows.table.notes)
         return frame if rows.table.index is None else frame.set_axis(rows.table.index)
 
     @cached_property
@@ -158,6 +158,8 @@ class Posterior(EncoderMethods):
             data = {name: [value] for name, value in data.items()}
         table = self.model.read(data, **{**self.reading, **reading})
         rows = Dataset(replace(self.model.select(table, training=False), index=table.index), self.model)
+        for note in rows.table.notes[len(table.notes) :]:  # what the model found, such as unseen groups
+            logging.getLogger("bbvi").warning("%s", note)
         if not len(rows):
             columns = rows.table.columns if len(table) else ()
             gaps = [name for name in columns if rows.table.missing(name).any()]
@@ -201,13 +203,6 @@ def check_store_data(value: Any) -> bool | None:
     if not (is_open(value) or isinstance(value, bool)):
         raise InputError(f"store_data must be true or false, not {value!r}.")
     return None if is_open(value) else value
-
-
-def _announced(rows: Dataset) -> list[str]:
-    """What reading and selecting the rows found, such as unseen groups, which the command prints."""
-    for note in rows.table.notes:
-        logging.getLogger("bbvi").warning("%s", note)
-    return list(rows.table.notes)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

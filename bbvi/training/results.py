@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import pandas as pd
@@ -85,14 +85,22 @@ def closing_summary(posterior: Posterior, folder: Folder | None) -> str:
     evidence = "" if posterior.log_evidence is None else f" Log evidence: {posterior.log_evidence:,.2f}."
     lines = [
         *posterior.notes,
-        f"Method: {chosen}; {steps:,} step{'s' * (steps != 1)} in {figures['fit_seconds']:.2f} s.",
+        f"Method: {chosen}; {steps:,} {'step' if steps == 1 else 'steps'} in {figures['fit_seconds']:.2f} s.",
         f"ELBO: {posterior.elbo:,.2f}{error} nats.{evidence}",
         *(f"{name}: {value:,.4g}" for name, value in figures.items() if name.startswith(SHOWN) and value),
         *(VERDICTS[name, getattr(posterior, name)] for name in ("converged", "reliable")),
         *(f"  {sentence}" for sentence in posterior.advice),
-        *([f"Results: {folder.shown}"] if folder else []),
+        *(_whereabouts(posterior, folder) if folder else []),
     ]
     return printable("\n".join(lines))
+
+
+def _whereabouts(posterior: Posterior, folder: Folder) -> Iterator[str]:
+    from bbvi.results.export import tree
+
+    if tree.holds_data(posterior):
+        yield f"{tree.FILE} holds your observed values beside the draws; store_data=false leaves them out."
+    yield f"Results: {folder.shown}"
 
 
 def printable(text: str) -> str:

@@ -44,7 +44,6 @@ SAMPLES = ("<chain>", "<draw>")
 
 def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
     """The same posterior always gives the same draws, which are independent of any other's."""
-    store_data = posterior.store_data if store_data is None else store_data
     model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
     with scope(model.dtype), seeded(posterior.identity), torch.no_grad():
         source = Pool(*(model.summarised(fitted) if _abridged(model) else fitted.weighted()))
@@ -54,7 +53,10 @@ def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
         if data is not None:
             if not draws and isinstance(fitted, Encoded):
                 groups.add_codes(fitted, data)
-            groups.add_observations(data, store_data)
+            if holds_data(posterior, store_data):
+                groups.add_observations(data)
+            elif model.observed:
+                groups.notes["no_observed_data"] = "Left out; store_data=true keeps it."
         try:
             groups.add_log_likelihood(draws, data)
         except UnavailableError as reason:
@@ -64,6 +66,14 @@ def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
     attributes |= {k: int(v) if isinstance(v, bool) else v for k, v in figures.items() if v is not None}
     datasets = {name: groups.dataset(name).assign_attrs(attributes) for name in groups.variables}
     return xr.DataTree.from_dict(datasets)
+
+
+def holds_data(posterior: Posterior, asked: bool | None = None) -> bool:
+    """Unless asked, only a single observed column is stored: more could be the user's whole table."""
+    asked, data = posterior.store_data if asked is None else asked, posterior.fitted_rows
+    if data is None or posterior.model.observed is None:
+        return False
+    return _width(posterior.model, data) == 1 and len(data) <= OBSERVED_CELLS if asked is None else asked
 
 
 def as_bytes(tree: xr.DataTree) -> bytes:
@@ -105,6 +115,10 @@ def for_arviz(tree: xr.DataTree) -> Any:
 def _abridged(model: Model) -> bool:
     """Whether the model summarises something other than its latents, as it must if they are very large."""
     return type(model).summarised is not Model.summarised
+
+
+def _width(model: Model, data: Dataset) -> int:
+    return data.batch(slice(0, 1))[model.observed].numel() if model.observed else 1
 
 
 def _is_point(draws: Values) -> bool:
@@ -169,14 +183,8 @@ class _Groups:
         for name, value in encoded.local_draws(rows, rows.whole(), {}, USUAL_DRAWS).items():
             self._add("posterior", name, ["first_rows"], value, drawn=True)
 
-    def add_observations(self, data: Dataset, asked: bool | None) -> None:
-        """Unless ``asked``, only a single column's: more could be the user's whole table."""
-        model, name, width = self.model, self.model.observed, self._width(data)
-        if name is None or asked is False:
-            return
-        if not asked and (width > 1 or len(data) > OBSERVED_CELLS):
-            self.notes["no_observed_data"] = "Left out by default; store_data=true keeps it."
-            return
+    def add_observations(self, data: Dataset) -> None:
+        model, name = self.model, str(self.model.observed)
         self.index = {
             k: v[data.positions(slice(0, len(data)))] for k, v in index_columns(data.table.index).items()
         }
@@ -196,7 +204,7 @@ class _Groups:
             raise UnavailableError("the fit has point estimates, which have seen every row")
         if _abridged(self.model):
             raise UnavailableError("it needs draws of all the latents, and those are too large")
-        rows = len(data) * max(1, self._width(data) / USUAL_WIDTH)
+        rows = len(data) * max(1, _width(self.model, data) / USUAL_WIDTH)
         if count * rows > POINTWISE_CELLS or count < FEWEST_DRAWS // 4:
             raise UnavailableError("there are too many rows or latents")
         terms = log_likelihood(self.model, draws, data)
@@ -216,9 +224,6 @@ class _Groups:
         if group == OBSERVED:
             coords |= {self.names("index", k): (self._axis(ROW), labels(v)) for k, v in self.index.items()}
         return xr.Dataset(variables, coords)
-
-    def _width(self, data: Dataset) -> int:
-        return data.batch(slice(0, 1))[self.model.observed].numel() if self.model.observed else 1
 
     def _axis(self, axis: str) -> str:
         if axis in SAMPLES:
