@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -14,6 +15,8 @@ from bbvi import cores
 
 CPU = torch.device("cpu")
 LOCK = threading.RLock()  # the switches and the stream belong to the process, so threads take turns
+# What torch says when `vmap` loops over an operation, and when a model reads a latent's value.
+HARMLESS = "There is a performance drop|.*requires_grad=True to a scalar"
 _threads: list[int] = []  # torch's own count when each open scope began
 
 
@@ -25,6 +28,8 @@ def scope(dtype: torch.dtype, device: torch.device = CPU) -> Iterator[None]:
         stack.callback(Distribution.set_default_validate_args, Distribution._validate_args)
         stack.callback(lambda: _set_threads(_threads.pop()))
         _threads.append(torch.get_num_threads())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", HARMLESS)
         share_cores()
         torch.set_default_dtype(dtype)
         Distribution.set_default_validate_args(False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -31,7 +30,7 @@ SECONDS_AN_ELEMENT = {"cpu": 2.5e-9, "other": 5e-11}
 SECONDS_AN_OPERATION = {"run": 2e-5, "replayed": 3e-6}
 SECONDS_A_CALL = 2e-4  # with the least that a caller does to make the draws and use the results
 OPERATIONS_A_SITE, ELEMENTS_A_LATENT = 15, 24
-RUNS_A_RECORDING = 6  # what making and checking one costs
+RUNS_A_RECORDING = 12  # what making and checking one costs
 ARITHMETIC_SAVED = 1 / 3  # the share of it that a replay's standing buffers and quicker kernels save
 
 
@@ -61,6 +60,7 @@ class Request:
     record: torch.Generator | None = None  # the latents' values
     nudges: Tensor | None = None
     isolate: bool = False  # find which draws fail, instead of failing all together
+    often: bool = False  # dozens of calls like this will follow, so record it at once
     padded: bool = False  # the number of draws varies from call to call: round it up to one of a few
 
 
@@ -190,7 +190,8 @@ class Target:
         if replayed and joint.vectorised:
             asked = request.gradient, request.parameters, request.rows, request.record is None
             key = asked, weight, batch.size, weight is None and batch.rows.start  # type: ignore[union-attr]
-            piece = self._replayer(run, inputs, request.record, key, self._patience(padded))
+            patience = 1 if request.often else self._patience(padded)
+            piece = self._replayer(run, inputs, request.record, key, patience)
         else:
             piece = self._replayer.run(run, inputs, request.record)
         return piece if padded == count else {part: value[:count] for part, value in piece.items()}
@@ -219,12 +220,11 @@ class Target:
             shared, local = vectors.split([layout.shared, batch.size * layout.width], 1)
             return shared, local.unflatten(1, (batch.size, layout.width))
 
-        with self._pulled(inputs), warnings.catch_warnings(), torch.set_grad_enabled(request.gradient):
-            warnings.filterwarnings("ignore", "There is a performance drop|.*requires_grad=True to a scalar")
+        with self._pulled(inputs), torch.set_grad_enabled(request.gradient):
             nudges = layout.unpack(*split(leaf)) if "nudges" in inputs else {}
-            terms = self.joint(
-                layout.unpack(*split(inputs["points"])) | labels, batch, nudges=nudges, record=random
-            )
+            latents = layout.unpack(*split(inputs["points"])) | labels
+            # With all latents summed out, the empty points still tell how many draws there are.
+            terms = self.joint(latents or {"": inputs["points"]}, batch, nudges=nudges, record=random)
             rows = terms.likelihood + terms.local_prior if layout.locals or labels else terms.likelihood
             prior, likelihood = share * terms.prior, share * terms.factors + weight * rows.sum(1)
             total = (prior + likelihood).sum()

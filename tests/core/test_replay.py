@@ -134,6 +134,14 @@ def test_labels_and_chunks_are_replayed():
     assert replays(target_of(with_locals, batch_size=10), gradient=True, rows=True, record=True)
 
 
+def test_a_model_whose_only_latents_are_summed_out_has_a_result_for_each_draw():
+    target = target_of(lambda latent, batch: D.Normal(latent.local("k", D.Bernoulli(0.3)), 1.0))
+    found, y = evaluated(target, 0, draws=6, record=True), torch.tensor(DATA["y"])
+    exact = (0.3 * D.Normal(1.0, 1.0).log_prob(y).exp() + 0.7 * D.Normal(0.0, 1.0).log_prob(y).exp()).log()
+    torch.testing.assert_close(found["likelihood"], exact.sum().expand(6))
+    assert len(found["values"]["k"].unique(dim=0)) == 6
+
+
 def test_chunks_and_blocks_of_draws_add_up_to_the_whole(monkeypatch):
     asked = {"gradient": True, "rows": True, "record": True, "draws": 7}
     whole = evaluated(target_of(with_locals), 0, **asked)
