@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from bbvi.data.read import read_table
-from bbvi.data.spreadsheet import write_csv
+from bbvi.results.export.spreadsheet import write_csv
 
 Tools = dict[str, Callable[[], Any]]
 

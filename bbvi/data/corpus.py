@@ -15,10 +15,10 @@ from scipy import sparse
 from bbvi import memory
 from bbvi.data.read import read_table, reading, suffix_of
 from bbvi.data.readers.text import TextFile
-from bbvi.data.table import Table
+from bbvi.data.table import VOCABULARY, Table
 from bbvi.errors import InputError
 
-TEXT, COUNTS, NAME, VOCABULARY = "text", "counts", "document", "vocabulary"
+TEXT, COUNTS, NAME = "text", "counts", "document"
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", "")
 LDAC_SUFFIXES = (".ldac", ".lda-c")
 LDAC_LINE = re.compile(r"\s*\d{1,9}(?:\s+\d{1,9}:\d{1,9})*\s*")
@@ -34,15 +34,13 @@ def read_corpus(source: Any, text: str | None = None, *, strict: bool = True, **
     """
     if isinstance(source, list | tuple) and source and all(isinstance(item, str) for item in source):
         return _texts({text or TEXT: source})
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and str(source) else None
-    if path is None or (text and strict) or not (path.is_dir() or path.is_file()):
-        return read_table(source, **options).with_misfits(besides=VOCABULARY)
-    files = _text_files(path) if path.is_dir() else []
-    suffix = "/" if path.is_dir() else suffix_of(path)
-    if not files and suffix not in (*TEXT_SUFFIXES, *LDAC_SUFFIXES):
-        if path.is_dir() and not any(path.rglob("*.parquet")):
+    path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) and source else None
+    files = _text_files(path) if path and path.is_dir() else []
+    plain = path and path.is_file() and suffix_of(path) in (*TEXT_SUFFIXES, *LDAC_SUFFIXES)
+    if not path or (text and strict) or not (files or plain):
+        if path and path.is_dir() and not text and not any(path.rglob("*.parquet")):
             raise InputError(f"The folder {str(source)!r} holds no text files (.txt, .md or .rst).")
-        return read_table(source, **options).with_misfits(besides=VOCABULARY)
+        return read_table(source, trained=None if strict else {}, **options).with_misfits()
     encoding = options.pop("encoding", None)
     if given := [name for name, value in options.items() if value is not None and name != "missing"]:
         raise InputError(f"data.{given[0]} is for tables; name the column of documents with data.text.")
@@ -52,7 +50,7 @@ def read_corpus(source: Any, text: str | None = None, *, strict: bool = True, **
     lines = _lines(path, encoding)
     if text and text.casefold() in re.split(r'["\t,;|]+', lines[0].casefold()):
         return read_table(source, encoding=encoding, **options)
-    if suffix in LDAC_SUFFIXES or all(LDAC_LINE.fullmatch(line) and ":" in line for line in lines[:3]):
+    if suffix_of(path) in LDAC_SUFFIXES or all(LDAC_LINE.fullmatch(s) and ":" in s for s in lines[:3]):
         return _ldac(path, lines, encoding)
     return _texts({TEXT: lines})
 
@@ -69,9 +67,7 @@ def _texts(columns: dict[str, Sequence[str]]) -> Table:
 def _text_files(folder: Path) -> list[Path]:
     """Those in the folder and below it that are not hidden, with 2.txt before 10.txt."""
     files = (file for file in folder.rglob("*") if suffix_of(file) in TEXT_SUFFIXES and file.is_file())
-    shown = [
-        f for f in files if not any(p.startswith((".", "_SUCCESS")) for p in f.relative_to(folder).parts)
-    ]
+    shown = (f for f in files if not re.search(r"(^|/)(\.|_SUCCESS)", f.relative_to(folder).as_posix()))
     return sorted(shown, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
 
 
@@ -91,9 +87,7 @@ def _lines(path: Path, encoding: str | None) -> list[str]:
 def _ldac(path: Path, lines: list[str], encoding: str | None) -> Table:
     """A line is the number of distinct words, then ``id:count`` pairs; the words are in NAME.vocab."""
     rows = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
+    for number, line in enumerate((line.strip() or "0" for line in lines), 1):
         numbers = np.array(line.replace(":", " ").split(), np.int64) if LDAC_LINE.fullmatch(line) else None
         if numbers is None or len(numbers) != 2 * numbers[0] + 1:
             raise InputError(
@@ -112,7 +106,5 @@ def _ldac(path: Path, lines: list[str], encoding: str | None) -> Table:
         raise InputError(f"{str(path)!r} uses the word id {width - 1}, from 0, but {known} {limit:,} words.")
     ends = np.cumsum([0, *(len(row) // 2 for row in rows)])
     matrix = sparse.csr_matrix((counts, ids, ends), (len(rows), len(words) or width))
-    if not words:
-        note = f"There is no {stem}.vocab beside the file, so words are shown by their ids."
-        return Table({COUNTS: matrix}, constants={VOCABULARY: [str(i) for i in range(width)]}, notes=(note,))
-    return Table({COUNTS: matrix}, constants={VOCABULARY: words})
+    notes = () if words else (f"There is no {stem}.vocab beside the file, so words are shown by their ids.",)
+    return Table({COUNTS: matrix}, constants={VOCABULARY: words or list(map(str, range(width)))}, notes=notes)

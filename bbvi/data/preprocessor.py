@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bbvi.data.read import read_table
+from bbvi.data.read import read_table, words
 from bbvi.data.readers.times import TIME_UNITS
 from bbvi.data.table import Table, fold
 
@@ -23,7 +23,7 @@ class Preprocessor:
     def read(self, source: Any, **options: Any) -> Table:
         """The training rows; or, once those are learned, new rows, which must mean what they meant."""
         units = self.learned.get("column_units", {}) if self.learned else None
-        factors = [*self.levels, *np.atleast_1d(options.pop("as_text", ()))]
+        factors = [*self.levels, *words(options.pop("as_text", ()))]
         table = read_table(source, rows_of=self.observed, as_text=factors, trained=units, **options)
         return replace(table, faults=_in_other_units(table, units or {}) | table.faults).with_misfits()
 
@@ -62,12 +62,16 @@ class Preprocessor:
 
 
 def _in_other_units(table: Table, trained: dict[str, str]) -> dict[str, str]:
-    """A bare number is taken in the training unit, unless programs differ on it: is 5% 5 or 0.05?"""
+    """A plain number is taken in the training unit, unless programs differ on it: is 5% 5 or 0.05?
+
+    A unit in brackets was declared apart from the cells, so training rows without one say nothing against it.
+    """
     faults, trained = {}, {fold(name): unit for name, unit in trained.items()}
     for name in table.columns.keys() - table.levels.keys():
         now = table.units.get(name, "")
         then = trained.get(fold(name), now)
-        if now != then and (now or then in ("%", *TIME_UNITS)) and not table.missing(name).all():
+        same = now.strip("[]") == then.strip("[]") or (now[:1] == "[" and not then)
+        if not same and (now or then in ("%", *TIME_UNITS)) and not table.missing(name).all():
             remedy = "Write it as text, such as 5%; a spreadsheet keeps 5% as 0.05" if then == "%" else ""
             faults[name] = (
                 f"Column {name!r} was in {then or 'plain numbers'} in training, and is now in "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import os
 import shutil
 import tempfile
@@ -12,25 +13,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from bbvi import memory
 from bbvi.data.readers.cells import Conventions
 from bbvi.data.readers.delimited import NO_DELIMITER, read_delimited
+from bbvi.data.readers.excel import read_excel
+from bbvi.data.readers.matrices import load_anndata, load_matrix_market, load_numpy
 from bbvi.data.readers.objects import read_object
+from bbvi.data.readers.parquet import read_parquet
 from bbvi.data.readers.text import TextFile
 from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 
 DECIMALS = {None: None, ".": ".", "point": ".", ",": ",", "comma": ","}
 DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " ", "none": NO_DELIMITER}
-SIGNATURES = {
-    b"\x93NUMPY": "numpy",
-    b"PAR1\x15": "parquet",
-    b"PK\x03\x04": "excel",
-    b"\xd0\xcf\x11\xe0": "excel",
-}
-SUFFIXES = {".npy": "numpy", ".npz": "numpy", ".parquet": "parquet"}
+SIGNATURES = {b"\x93NUMPY": ".npy", b"PAR1\x15": ".parquet", b"PK\x03\x04": ".xlsx", b"\xd0\xcf\x11": ".xlsx"}
+LOADERS = {".npy": load_numpy, ".npz": load_numpy, ".mtx": load_matrix_market, ".h5ad": load_anndata}
 OTHER_FORMATS = (".json", ".jsonl", ".html", ".xml", ".pdf", ".yaml")
 
 
@@ -47,7 +43,7 @@ def read_table(
     as_text: Iterable[str] = (),
     trained: Mapping[str, str] | None = None,
 ) -> Table:
-    """Read a path, a frame, a dict of arrays, an array, a tensor or a sparse matrix.
+    """Read a path, a frame, a dict of arrays, an array, a tensor, a sparse matrix or AnnData.
 
     Args:
         encoding: of a text file without a byte-order mark; UTF-8 by default.
@@ -73,7 +69,7 @@ def read_table(
     if mark is not None and (len(mark := mark.replace("\\t", "\t")) != 1 or mark in '"\r\n'):
         raise InputError(f"data.delimiter takes one character or one of {list(DELIMITERS)}, not {mark!r}.")
     units = None if trained is None else {fold(name): unit for name, unit in trained.items()}
-    markers, factors = frozenset(_words(missing)), frozenset(map(fold, _words(as_text)))
+    markers, factors = frozenset(words(missing)), frozenset(map(fold, words(as_text)))
     options = Conventions(encoding, mark, header, sheet, rows_of, DECIMALS[decimal], markers, factors, units)
     if isinstance(source, str | os.PathLike):
         with reading(source) as path:
@@ -96,7 +92,7 @@ def reading(source: str | os.PathLike) -> Iterator[Path]:
         if not (path.is_file() or path.is_dir()):
             raise InputError("it is a pipe or a device; save the data to a file.")
         yield path
-    except (InputError, UnicodeError, OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+    except (InputError, csv.Error, UnicodeError, OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise InputError(f"Cannot read {name!r}: {reason}") from None
 
@@ -107,49 +103,31 @@ def suffix_of(path: Path) -> str:
 
 def _read_file(path: Path, conventions: Conventions) -> Table:
     """The format goes by the file's name, or else by its first bytes."""
-    kind = "parquet"
-    if not path.is_dir():
-        file, suffix = TextFile(path, conventions.encoding), suffix_of(path)
-        if suffix in OTHER_FORMATS:
-            raise InputError(f"{suffix} files are not supported; save the table as CSV, Excel or Parquet.")
-        signed = (kind for signature, kind in SIGNATURES.items() if file.start.startswith(signature))
-        kind = SUFFIXES.get(suffix, next(signed, "text"))
-        if kind == "text" or not file.start:
-            return read_delimited(file, conventions)
-        if file.gzipped:  # the binary formats need to seek
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                with file.open() as packed, Path(folder, path.stem).open("wb") as copy:
-                    shutil.copyfileobj(packed, copy)
-                return _read_file(Path(folder, path.stem), conventions)
-    if kind == "parquet":
-        from bbvi.data.readers.parquet import read_parquet
-
+    if path.is_dir():
         return read_parquet(path, conventions)
-    if kind == "excel":
-        from bbvi.data.readers.excel import read_excel
-
-        return read_excel(path, conventions)
-    return read_object(_load_numpy(path), conventions)
-
-
-def _load_numpy(path: Path) -> Any:
-    if archived := zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as packed:
-            memory.require(sum(part.file_size for part in packed.infolist()), "it", "An .npy is streamed.")
+    file, kind = TextFile(path, conventions.encoding), suffix_of(path)
+    if kind in OTHER_FORMATS:
+        raise InputError(f"{kind} files are not supported; save the table as CSV, Excel or Parquet.")
+    if kind not in (*LOADERS, ".parquet") or not file.start:
+        kind = next((signed for start, signed in SIGNATURES.items() if file.start.startswith(start)), "")
+    if not kind:
+        return read_delimited(file, conventions)
+    if file.gzipped and kind != ".mtx":  # the binary formats need to seek
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            with file.open() as packed, Path(folder, path.stem).open("wb") as copy:
+                shutil.copyfileobj(packed, copy)
+            return _read_file(Path(folder, path.stem), conventions)
+    if kind not in LOADERS:
+        return (read_parquet if kind == ".parquet" else read_excel)(path, conventions)
     try:
-        if not archived:
-            return np.load(path, mmap_mode="r", allow_pickle=False)
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except ValueError:
+        return read_object(LOADERS[kind](path), conventions)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError):
         raise InputError("it is damaged, or holds pickled objects, which are never loaded.") from None
-    if {"format", "shape", "data"} <= arrays.keys() and arrays["format"].ndim == 0:
-        from scipy.sparse import load_npz
-
-        return load_npz(path)
-    return arrays["arr_0"] if list(arrays) == ["arr_0"] else arrays
 
 
-def _words(given: Any) -> list[str]:
+def words(given: Any) -> list[str]:
+    """One name or marker, or several, as a list."""
     several = isinstance(given, Iterable) and not isinstance(given, str)
     return [str(word).strip() for word in (given if several else [given]) if word is not None]

@@ -13,6 +13,7 @@ import numpy as np
 from bbvi.errors import InputError
 
 CHUNK_CELLS = 2**21
+VOCABULARY = "vocabulary"  # the constant that names a matrix's columns
 LISTED = 10  # rows or columns named in a message
 
 
@@ -105,7 +106,7 @@ class Table:
                 faults.update(dict.fromkeys(parts, faults[name]))
         return replace(self, columns=columns, faults=faults)
 
-    def with_misfits(self, besides: str = "") -> Table:
+    def with_misfits(self) -> Table:
         """With each array of another length as a faulty column too, so that taking all columns fails.
 
         A list of words that is far shorter names classes or features, and is let be.
@@ -115,7 +116,7 @@ class Table:
             name: f"The entry {name!r} has {np.shape(entry)[0]:,} rows and {first!r} has {rows:,}. "
             "Give them the same length, or name the columns to use."
             for name, entry in self.constants.items()
-            if name != besides and (2 * len(entry) > rows if isinstance(entry, list) else np.ndim(entry))
+            if name != VOCABULARY and (2 * len(entry) > rows if isinstance(entry, list) else np.ndim(entry))
         }
         columns = self.columns | dict.fromkeys(faults, np.broadcast_to(0.0, rows))
         return replace(self, columns=columns, faults=self.faults | faults)

@@ -10,9 +10,9 @@ from typing import Any
 
 import pandas as pd
 
-from bbvi.data.spreadsheet import write_csv
 from bbvi.data.usage import describe_rows
 from bbvi.inference import FIGURES
+from bbvi.results.export.spreadsheet import write_csv
 from bbvi.results.posterior import Posterior
 from bbvi.settings import CHOICES
 from bbvi.torch_state import scope, seeded

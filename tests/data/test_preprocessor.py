@@ -121,3 +121,14 @@ def test_a_timestamp_is_the_same_level_however_it_is_spelt(training, new, expect
             coder(table)
     else:
         assert coder(table).tolist() == expected
+
+
+def test_a_row_of_units_counts_as_the_columns_unit(tmp_path):
+    for unit in ("kg", "(kg)", "lb"):
+        (tmp_path / unit).write_text(f"x,y\n{unit},m\n1,2\n3,4\n")
+    model = AllColumns([1.0])
+    assert not model.read(tmp_path / "lb").faults
+    model.learned = {}
+    model.prepare(model.read(tmp_path / "kg"))
+    assert not any(model.read(new).faults for new in (tmp_path / "(kg)", {"x": [1]}, {"x": ["1 kg"]}))
+    assert list(model.read(tmp_path / "lb").faults) == ["x"]

@@ -156,7 +156,7 @@ def test_pickles_are_not_loaded(tmp_path):
         (None, "not NoneType"),
         ({"k": 1}, "no rows"),
         (FRAME.head(0), "no rows"),
-        (FRAME[["x", "x"]], "'x' appears 2 times"),
+        (FRAME[["x", "x"]], "'x' appears twice"),
         ({"x": [[1], [2, 3]]}, "'x' is not a rectangular array"),
         (np.array([1j]), "complex"),
         ("no such file.csv", "no such file"),
@@ -262,6 +262,8 @@ def test_typed_text_and_categories_are_factors(source, levels):
 
 
 def test_dates_and_durations_do_not_depend_on_their_resolution():
+    coarse = {"month": np.array(["1970-02"], "M8[M]"), "wait": np.array([2], "m8[h]")}
+    np.testing.assert_equal(read_table(coarse).columns, {"month": 31, "wait": 7200})
     noon = pd.Series(pd.to_datetime(["1970-01-03 12:00"]))
     for unit in ("s", "ms", "ns"):
         source = {"naive": noon.dt.as_unit(unit), "wait": (noon - noon.dt.floor("D")).dt.as_unit(unit)}
@@ -310,3 +312,34 @@ def test_a_far_off_cell_in_a_workbook(tmp_path, cell):
             read_table(tmp_path / "a.xlsx")
     else:
         np.testing.assert_equal(read_table(tmp_path / "a.xlsx").columns, {"x": [1, 2, 3], "y": [4, 5, 6]})
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_anndata_stays_sparse_and_brings_its_annotations(tmp_path, saved):
+    anndata = pytest.importorskip("anndata")
+    counts = sparse.csc_matrix([[0, 2, 0], [1, 0, 5]])
+    cells, genes, batches = (pd.Index(names, object) for names in (["c1", "c2"], [*"ghi"], ["b", "a"]))
+    obs = pd.DataFrame({"batch": pd.Categorical(["a", "b"], batches), "age": [3, 4]}, cells)
+    data = anndata.AnnData(counts / 2, obs, pd.DataFrame(index=genes), layers={"counts": counts})
+    data.write_h5ad(tmp_path / "a.h5ad")
+    table = read_table(tmp_path / "a.h5ad" if saved else data)
+    assert list(table.columns) == ["x", "counts", "batch", "age"]
+    assert (table.columns["counts"].format, (table.columns["counts"] != counts).nnz) == ("csr", 0)
+    assert (table.levels, table.columns["batch"].tolist()) == ({"batch": ["b", "a"]}, [1, 0])
+    assert (table.index.tolist(), table.constants) == (["c1", "c2"], {"vocabulary": [*"ghi"]})
+    assert table.units["x"] == read_table(data).units["counts"]
+    data.var_names = genes[::-1]
+    assert table.units["x"] != read_table(data).units["x"]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_matrix_market(tmp_path, packed):
+    text = b"%%MatrixMarket matrix coordinate integer general\n2 3 2\n1 2 7\n2 3 5\n"
+    path = tmp_path / ("run_matrix.mtx.gz" if packed else "run_matrix.mtx")
+    path.write_bytes(gzip.compress(text) if packed else text)
+    assert read_table(path).columns["x"].toarray().tolist() == [[0, 7, 0], [0, 0, 5]]
+    (tmp_path / "run_barcodes.tsv").write_text("A\nC\nG\n")
+    assert read_table(path).columns["x"].toarray().tolist() == [[0, 0], [7, 0], [0, 5]]
+    path.write_bytes(text[:-6])
+    with pytest.raises(InputError, match="Cannot read"):
+        read_table(path)

@@ -1,11 +1,9 @@
 """What the distinct strings of one column mean: numbers, dates, or the levels of a factor."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,9 +23,7 @@ FEW_LEVELS = 20  # strings that repeat and are no more than this may be a factor
 MOST_UNITS = 3  # a column with more is text, such as addresses
 
 NOT_A_NUMBER = "which is not a finite number. Correct it, or list it in data.missing=[...]."
-NOT_A_TIME = (
-    "which is not plainly a date or duration like the rest. Write 2024-01-31 08:00, or 1 days 08:00:00."
-)
+NOT_A_TIME = "which is no clear date or duration like the rest. Write 2024-01-31 08:00, or 1 days 08:00:00."
 AMBIGUOUS = "whose mark may separate decimals or thousands. Set data.decimal=point or data.decimal=comma."
 
 
@@ -46,7 +42,7 @@ class Conventions:
     trained: Mapping[str, str] | None
     likely_decimal: str | None = "."  # as the cells suggest; None if they leave it open
     typed: bool = True  # the source has types of its own, so a string there is meant as one
-    from_pandas: bool = False  # so its categories are in an order that the user can see and set
+    ordered: bool = False  # its categories are in an order that the user can see and set, as in pandas
 
     @property
     def mark(self) -> str | None:
@@ -59,49 +55,45 @@ class Conventions:
     def keeps_text(self, name: str) -> bool:
         return fold(name) in self.as_text
 
-    @cached_property
-    def missing_numbers(self) -> np.ndarray:
-        values = parse_numbers(pa.array(self.missing, pa.string()), self.decimal or ".")
-        return values[~np.isnan(values)]
-
 
 @dataclass(frozen=True)
-class Meaning:
-    """For each distinct string, its number, or its code into ``levels``."""
+class Column:
+    """What was read. From `interpret` it has a value, or a code, for each distinct string."""
 
-    values: np.ndarray
+    values: Any  # None if the column cannot be represented at all
     levels: list[str] | None = None
     suspects: np.ndarray | None = None  # which strings make the column unusable
-    complaint: str = ""  # what is wrong with a suspect, and the remedy
-    note: str = ""  # what was assumed, with {} for the names of the columns
+    fault: str = ""  # what is wrong, and the remedy
+    note: str = ""  # what was assumed, with {} for the names of all the columns that share it
     unit: str = ""
+    ordered: bool = False
 
 
-def interpret(
-    name: str, cells: pa.Array, counts: np.ndarray, conventions: Conventions, ordered: bool
-) -> Meaning:
+def interpret(name: str, text: pa.Array, counts: np.ndarray, conventions: Conventions) -> Column:
     """Numbers or dates if at least half of the filled cells are such, and otherwise levels.
 
     Typed text is levels, unless it is plainly measurements that a program failed to parse.
     """
-    text, trained = tidy(cells), conventions.trained_unit(name)
+    text, trained = tidy(text), conventions.trained_unit(name)
     declared = _is_in(text, conventions.missing) | (counts == 0)
     absent = declared | _is_in(text, {""} if conventions.typed else MISSING)
     if conventions.keeps_text(name):
-        return _as_levels(_standardise(text, absent), absent, ordered=ordered)
+        if _matches(text, r"(?i)^(-?\d+(\.0+)?|true|false)$")[~absent].all():  # 3.0 is 3, and TRUE is true
+            text = pc.replace_substring_regex(pc.utf8_lower(text), r"\.0+$", "")
+        return _as_levels(text, absent, ordered=conventions.ordered)
     filled = ~(declared | _matches(text, MISSING_NUMBER))
     if not filled.any():
         empty = absent.all() or trained is not None
-        return Meaning(np.full(len(text), np.nan)) if empty else _as_levels(text, absent)
+        return Column(np.full(len(text), np.nan)) if empty else _as_levels(text, absent)
     truth = _matches(text, "(?i)^true$")
     if (truth | _matches(text, "(?i)^false$"))[filled].all():
-        return Meaning(np.where(filled, truth, np.nan))
+        return Column(np.where(filled, truth, np.nan))
 
     def most(cells: np.ndarray) -> bool:
         return 2 * counts[cells & filled].sum() >= counts[filled].sum()
 
     typed, digits = conventions.typed and trained is None, _matches(text, r"^\d+$")
-    few = trained is None and filled.sum() <= min(FEW_LEVELS, counts[filled].sum() / 2)
+    few = conventions.trained is None and filled.sum() <= min(FEW_LEVELS, counts[filled].sum() / 2)
     if (typed and (few or digits[~absent].all())) or not most(_matches(text, r"\d")):
         return _as_levels(text, absent)
     if digits[filled].all() and _matches(text, LONG_IDENTIFIER).any():
@@ -109,16 +101,14 @@ def interpret(
     lasting = trained == times.SECONDS or (not typed and most(_matches(text, times.DURATION)))
     if lasting or trained in times.TIME_UNITS or (not typed and most(_matches(text, times.ISO_DATE))):
         values, unit = (times.parse_durations if lasting else times.parse_dates)(pc.if_else(filled, text, ""))
-        return Meaning(values, suspects=filled & np.isnan(values), complaint=NOT_A_TIME, unit=unit)
-    meaning = _as_numbers(pc.if_else(filled, text, "nan"), filled, counts, few, conventions)
+        return Column(values, suspects=filled & np.isnan(values), fault=NOT_A_TIME, unit=unit)
+    meaning = _as_numbers(pc.if_else(filled, text, "nan"), counts * filled, few, conventions)
     numbers = ~np.isnan(meaning.values)
     codes = typed and digits[numbers].all() and not numbers[filled].all()  # such as 01, 23 and 7p
     if most(numbers) and not codes:
         return meaning
     dates = most(_matches(text, f"^({times.ANY_DATE})"))
-    return _as_levels(
-        text, absent, "Kept dates as labels in {}; typed or ISO dates are numbers." if dates else ""
-    )
+    return _as_levels(text, absent, "Kept dates as labels in {}, not being typed or ISO." if dates else "")
 
 
 def tidy(text: pa.Array) -> pa.Array:
@@ -130,26 +120,17 @@ def tidy(text: pa.Array) -> pa.Array:
     return text
 
 
-def _standardise(text: pa.Array, absent: np.ndarray) -> pa.Array:
-    """One spelling for codes that each program saves its own way: 3 for 3.0, and true for TRUE."""
-    if _matches(text, r"(?i)^(-?\d+(\.0+)?|true|false)$")[~absent].all():
-        return pc.replace_substring_regex(pc.utf8_lower(text), r"\.0+$", "")
-    return text
-
-
-def _as_levels(text: pa.Array, absent: np.ndarray, note: str = "", ordered: bool = False) -> Meaning:
+def _as_levels(text: pa.Array, absent: np.ndarray, note: str = "", ordered: bool = False) -> Column:
     levels = pc.unique(text.filter(~absent))
     levels = levels if ordered else levels.sort()
     codes = np.asarray(pc.index_in(text, levels).fill_null(-1))
     if len(levels) <= 1000 and len(pc.unique(pc.utf8_trim(pc.utf8_lower(levels), "."))) < len(levels):
         note = "Kept apart levels that differ only in case or a full stop in {}."
-    return Meaning(codes, levels.to_pylist(), note=note)
+    return Column(codes, levels.to_pylist(), note=note, ordered=ordered)
 
 
-def _as_numbers(
-    text: pa.Array, filled: np.ndarray, counts: np.ndarray, few: bool, conventions: Conventions
-) -> Meaning:
-    text, units = split_units(text)
+def _as_numbers(text: pa.Array, counts: np.ndarray, few: bool, conventions: Conventions) -> Column:
+    (text, units), filled = split_units(text), counts > 0
     mark, likely = conventions.mark or ".", conventions.likely_decimal
     values = parse_numbers(text, mark)
     if not conventions.decimal and (not likely or np.isnan(values[filled]).any()):
@@ -159,23 +140,20 @@ def _as_numbers(
         if gain > (two_ways.sum() if likely else 0):  # one typo must not rescale a whole column
             mark, values = OTHER_MARK[mark], other
         elif gain == 0 and two_ways.any() and not likely:
-            return Meaning(values, suspects=two_ways, complaint=AMBIGUOUS)
+            return Column(values, suspects=two_ways, fault=AMBIGUOUS)
     kinds = units.dictionary_encode()
     measured = ~np.isnan(values) & ((values != 0) | ~_is_in(units, {""}))  # a bare zero fits any unit
     shares = np.bincount(kinds.indices, counts * measured)
     unit, named = kinds.dictionary[shares.argmax()].as_py(), (~_is_in(kinds.dictionary, {""})).sum()
     if shares.max() < 0.9 * shares.sum() and named > (1 if few else MOST_UNITS):  # 1 week, 2 weeks, 1 month
-        return Meaning(np.full(len(text), np.nan))
+        return Column(np.full(len(text), np.nan))
     suspects, complaint = filled & np.isnan(values), NOT_A_NUMBER
     if not suspects.any():
         suspects = measured & ~_is_in(units, {unit})
         complaint = f"where the others have {f'the unit {unit!r}' if unit else 'no unit'}. Give all the same."
-    assumed = [
-        *(["a decimal comma"] if mark == "," and mark not in (likely, conventions.decimal) else []),
-        *(["thousands separators"] if _matches(text, rf"\d[{OTHER_MARK[mark]}]\d{{3}}").any() else []),
-    ]
-    note = f"Read {{}} with {' and '.join(assumed)}." if assumed else ""
-    return Meaning(values, suspects=suspects, complaint=complaint, note=note, unit=unit)
+    assumed = mark != (conventions.mark or ".") or _matches(text, rf"\d[{OTHER_MARK[mark]}]\d{{3}}").any()
+    note = f"Read {{}} with {mark!r} for decimals and {OTHER_MARK[mark]!r} for thousands." if assumed else ""
+    return Column(values, suspects=suspects, fault=complaint, note=note, unit=unit)
 
 
 def _matches(text: pa.Array, pattern: str) -> np.ndarray:

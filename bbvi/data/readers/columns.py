@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bbvi.data.readers import times
-from bbvi.data.readers.cells import NOT_A_NUMBER, Conventions, interpret, tidy
+from bbvi.data.readers.cells import NOT_A_NUMBER, Column, Conventions, interpret, tidy
+from bbvi.data.readers.numerals import parse_numbers
 from bbvi.data.table import CHUNK_CELLS, Table, fold, some
 from bbvi.errors import InputError
 
@@ -24,32 +25,16 @@ LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
 @dataclass(frozen=True)
-class Column:
-    name: str
-    values: Any  # None if the column cannot be represented at all
-    levels: list[str] | None = None
-    fault: str = ""
-    note: str = ""  # with {} for the names of all the columns that share it
-    unit: str = ""
-    ordered: bool = False
-
-    @classmethod
-    def left_out(cls, name: str, content: str) -> Column:
-        return cls(name, None, fault=f"Column {name!r} has {content}.", note=f"Left out {{}}: {content}.")
-
-
-@dataclass(frozen=True)
 class ArrowColumn:
     """A column that can be walked more than once without being held in memory."""
 
-    name: str
     type: pa.DataType
     rows: int
     chunks: Callable[[], Iterable[pa.Array]]
 
     @classmethod
-    def of(cls, name: str, array: pa.Array | pa.ChunkedArray) -> ArrowColumn:
-        return cls(name, array.type, len(array), lambda: getattr(array, "chunks", [array]))
+    def of(cls, array: pa.Array | pa.ChunkedArray) -> ArrowColumn:
+        return cls(array.type, len(array), lambda: getattr(array, "chunks", [array]))
 
     def placed_chunks(self) -> Iterator[tuple[slice, pa.Array]]:
         start = 0
@@ -59,23 +44,26 @@ class ArrowColumn:
                 start += len(chunk)
 
 
-def assemble(columns: Sequence[Column], notes: Iterable[str] = ()) -> Table:
+def assemble(named: Iterable[tuple[str, Column]], notes: Iterable[str] = ()) -> Table:
     """One table from its columns, with each shared note given once."""
-    name, count = max(Counter(column.name for column in columns).items(), key=lambda c: c[1], default=("", 0))
-    if count > 1:
-        raise InputError(f"The column name {name!r} appears {count} times; give each column its own name.")
-    sharing = defaultdict(list)
-    for column in columns:
-        sharing[column.note].append(repr(column.name))
-        sharing[column.unit and f"Read {{}} in {column.unit}."].append(repr(column.name))
+    columns, sharing = dict[str, Column](), defaultdict(list)
+    for name, column in named:
+        if columns.setdefault(name, column) is not column:
+            raise InputError(f"The column name {name!r} appears twice; give each column its own name.")
+        sharing[column.note].append(repr(name))
+        sharing[column.unit and f"Read {{}} in {column.unit}."].append(repr(name))
     return Table(
-        columns={column.name: column.values for column in columns if column.values is not None},
-        levels={column.name: column.levels for column in columns if column.levels is not None},
-        faults={column.name: column.fault for column in columns if column.fault},
+        columns={name: column.values for name, column in columns.items() if column.values is not None},
+        levels={name: column.levels for name, column in columns.items() if column.levels is not None},
+        faults={name: f"Column {name!r} has {c.fault}" for name, c in columns.items() if c.fault},
         notes=(*notes, *(note.format(some(names)) for note, names in sharing.items() if note)),
-        units={column.name: column.unit for column in columns if column.unit},
-        ordered=frozenset(column.name for column in columns if column.ordered),
+        units={name: column.unit for name, column in columns.items() if column.unit},
+        ordered=frozenset(name for name, column in columns.items() if column.ordered),
     )
+
+
+def left_out(content: str) -> Column:
+    return Column(None, fault=f"{content}.", note=f"Left out {{}}: {content}.")
 
 
 def labels_rows(name: str, values: pa.Array | pa.ChunkedArray, notes: list[str]) -> bool:
@@ -90,36 +78,39 @@ def labels_rows(name: str, values: pa.Array | pa.ChunkedArray, notes: list[str])
     return labels
 
 
-def convert(column: ArrowColumn, conventions: Conventions, allocate: Allocate = np.empty) -> Column:
-    name, kind, types = column.name, column.type, pa.types
+def convert(
+    name: str, column: ArrowColumn, conventions: Conventions, allocate: Allocate = np.empty
+) -> Column:
+    kind, types = column.type, pa.types
     factor = types.is_dictionary(kind) and not types.is_nested(kind.value_type)
     if (factor and conventions.trained_unit(name) is None) or types.is_time(kind):
         conventions = replace(conventions, as_text=conventions.as_text | {fold(name)})
     dated, lasting = types.is_timestamp(kind) or types.is_date(kind), types.is_duration(kind)
     if (dated or lasting or _is_numeric(kind)) and not conventions.keeps_text(name):
         unit = times.UTC_DAYS if getattr(kind, "tz", None) else times.DAYS if dated else ""
-        numbers = checked(name, _numbers(column, allocate), conventions, allocate)
-        return replace(numbers, unit=times.SECONDS if lasting else unit)
+        numbers = Column(_numbers(column, allocate), unit=times.SECONDS if lasting else unit)
+        return checked(numbers, conventions, allocate)
     if factor or types.is_temporal(kind) or _is_numeric(kind) or kind in STRINGS:
-        return _from_text(column, conventions, allocate, factor and (kind.ordered or conventions.from_pandas))
+        conventions = replace(conventions, ordered=factor and (kind.ordered or conventions.ordered))
+        return _from_text(name, column, conventions, allocate)
     if isinstance(kind, LISTS) and _is_numeric(kind.value_type):
         return _from_lists(column, conventions, allocate)
-    return Column.left_out(name, "neither numbers nor text")
+    return left_out("neither numbers nor text")
 
 
-def checked(name: str, values: np.ndarray, conventions: Conventions, allocate: Allocate = np.empty) -> Column:
+def checked(column: Column, conventions: Conventions, allocate: Allocate = np.empty) -> Column:
     """A numeric column, with the user's markers made missing and with a fault if it holds an infinity."""
-    markers = conventions.missing_numbers if conventions.missing else ()
-    if len(markers) and any(np.isin(values[rows], markers).any() for rows in _runs(values)):
+    values, words = column.values, conventions.missing
+    markers = parse_numbers(pa.array(words, pa.string()), conventions.decimal or ".") if words else ()
+    if words and any(np.isin(values[rows], markers).any() for rows in _runs(values)):
         source, values = values, allocate(values.shape, np.float64)
         for rows in _runs(values):
             values[rows] = np.where(np.isin(source[rows], markers), np.nan, source[rows])
-    for rows in _runs(values) if values.dtype.kind == "f" else ():
+    for rows in _runs(values) if values.dtype.kind == "f" and not column.fault else ():
         if (infinite := np.isinf(values[rows])).any():
-            place = np.argwhere(infinite)[0]
-            fault = _fault(name, rows.start + place[0], str(values[rows][tuple(place)]), NOT_A_NUMBER)
-            return Column(name, values, fault=fault)
-    return Column(name, values)
+            where = f"'{values[rows][infinite][0]}' in data row {rows.start + infinite.nonzero()[0][0] + 1}"
+            return replace(column, values=values, fault=f"{where}, {NOT_A_NUMBER}")
+    return replace(column, values=values)
 
 
 def _numbers(column: ArrowColumn, allocate: Allocate) -> np.ndarray:
@@ -139,32 +130,29 @@ def _numbers(column: ArrowColumn, allocate: Allocate) -> np.ndarray:
 def _from_lists(column: ArrowColumn, conventions: Conventions, allocate: Allocate) -> Column:
     lengths = {n for chunk in column.chunks() for n in pc.unique(pc.list_value_length(chunk)).to_pylist()}
     if len(lengths := lengths - {None}) != 1:
-        return Column.left_out(column.name, "lists of unequal length")
+        return left_out("lists of unequal length")
     width, single = lengths.pop(), column.type.value_type == pa.float32()
     values = allocate((column.rows, width), np.float32 if single else np.float64)
     for rows, chunk in column.placed_chunks():
         cells = chunk.flatten().cast(pa.float64(), safe=False).to_numpy(False)
         values[rows] = np.nan
         values[rows][np.asarray(chunk.is_valid())] = cells.reshape(len(chunk) - chunk.null_count, width)
-    return checked(column.name, values, conventions, allocate)
+    return checked(Column(values), conventions, allocate)
 
 
-def _from_text(column: ArrowColumn, conventions: Conventions, allocate: Allocate, ordered: bool) -> Column:
-    name = column.name
+def _from_text(name: str, column: ArrowColumn, conventions: Conventions, allocate: Allocate) -> Column:
     codes, spellings, counts = _encode(column, allocate)
-    meaning, fault = interpret(name, spellings, counts, conventions, ordered), ""
-    if meaning.suspects is not None and meaning.suspects.any():
-        hits = (rows.start + np.flatnonzero(meaning.suspects[codes[rows]]) for rows in _runs(codes))
-        row = next(found[0] for found in hits if len(found))
-        word = tidy(spellings[codes[row] :][:1])[0].as_py()
-        fault = _fault(name, row, word, meaning.complaint, others=counts[meaning.suspects].sum() - 1)
+    meaning, fault = interpret(name, spellings, counts, conventions), ""
+    if meaning.suspects is not None and (count := counts[meaning.suspects].sum()):
+        row = meaning.suspects[codes].argmax()
+        word = tidy(spellings[codes[row] :][:1])[0].as_py()[:40]
+        more = f" (and {count - 1:,} more like it)" if count > 1 else ""
+        fault = f"{word!r} in data row {row + 1}{more}, {meaning.fault}"
     values = codes if meaning.levels is not None else allocate(codes.shape, np.float64)
     for rows in _runs(codes):
         values[rows] = meaning.values[codes[rows]]
-    if meaning.levels is not None:
-        return Column(name, values, meaning.levels, note=meaning.note, ordered=ordered)
-    numbers = checked(name, values, conventions, allocate)
-    return Column(name, numbers.values, fault=fault or numbers.fault, note=meaning.note, unit=meaning.unit)
+    meaning = replace(meaning, values=values, fault=fault)
+    return meaning if meaning.levels is not None else checked(meaning, conventions, allocate)
 
 
 def _encode(column: ArrowColumn, allocate: Allocate) -> tuple[np.ndarray, pa.Array, np.ndarray]:
@@ -199,11 +187,6 @@ def _spell(values: pa.Array) -> pa.Array:
 def _runs(values: np.ndarray) -> Iterator[slice]:
     size = max(1, CHUNK_CELLS // max(1, values[:1].size))
     return (slice(start, start + size) for start in range(0, len(values), size))
-
-
-def _fault(name: str, row: int, word: str, complaint: str, others: int = 0) -> str:
-    more = f" (and {others:,} more like it)" if others else ""
-    return f"Column {name!r} has {word[:40]!r} in data row {row + 1}{more}, {complaint}"
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

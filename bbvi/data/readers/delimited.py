@@ -4,14 +4,13 @@ The first lines settle the delimiter, the header and the decimal mark. Arrow the
 file in parallel; Python's ``csv`` reads the rest, and knows on which line a mistake lies.
 """
 
-from __future__ import annotations
-
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from statistics import median_high
 from typing import Any
 
 import pyarrow as pa
@@ -28,13 +27,10 @@ from bbvi.errors import InputError
 
 MARKS = "\t;|,"  # in order of preference: where two split every line evenly, the comma is the decimal one
 NO_DELIMITER = "\x1f"  # a file of one column
-SAMPLE_CHARACTERS = 2**20
+WITHIN_CELL = re.compile(r"[,;] (?=[^\W\d])|^\W?[\d.]+,\d+( ?[%€]| \w+)? *$")  # prose; a decimal comma
+SAMPLE_CHARACTERS, LAST_LINES = 2**20, 20
 # Measured peaks: Arrow's copy of a cell and ours; a row's bookkeeping; a level as a Python string.
 CELL_BYTES, ROW_BYTES, LEVEL_BYTES = 20, 32, 160
-
-
-class QuotingError(InputError):
-    """The text breaks CSV's rules for quotes."""
 
 
 def read_delimited(file: TextFile, conventions: Conventions) -> Table:
@@ -72,43 +68,43 @@ def _first_lines(file: TextFile) -> list[str]:
 
 
 def _sniff(lines: list[str]) -> str:
-    """`csv.Sniffer` chooses among the marks that most lines hold, outside quotes, comments and prose."""
+    """`csv.Sniffer` chooses among the marks that most lines hold outside quotes, titles and comments."""
     if declared := re.match(r'"?sep=(.)"?\W*$', "".join(lines[:1])):  # Excel's convention
         return declared[1]
     text = "".join(line for line in lines if line.strip() and not line.startswith(("# ", "##")))
     top, *rest = lines = re.split(r"[\r\n]+", re.sub(r'"(?<![^\s,;|]")[^"]*"', "0", text).strip("\r\n"))
-    if not re.search(f"[{MARKS}]", top):  # a title, or the name of the only column
-        lines = [re.sub(r"[,;] (?=[^\W\d])|^-?\d+,\d+\s*$", " ", line) for line in rest]
-    last = lines[-20:]
-    marks = "".join(m for m in MARKS if last and 2 * sum(m in line for line in last) >= len(last))
-    if len(marks) > 1:
-        sniffer = csv.Sniffer()
-        sniffer.preferred = list(marks)
-        try:
-            return sniffer.sniff(re.sub(f"[^{marks}\n]+", "", "\n".join(lines)), marks).delimiter
-        except csv.Error:
-            raise InputError(
-                f"its fields may be parted by any of {list(marks)}; set data.delimiter."
-            ) from None
-    rows = [line.split() for line in rest[len(rest) // 2 :] or [top]]
-    even = len({len(row) for row in rows}) == 1 and len(rows[0]) > 1 and " " in top.strip()
-    numbers = sum(map(looks_numeric, rows[0]))  # spaces also part words
-    spaced = even and numbers and (numbers == len(rows[0]) or len(rows[0]) - len(top.split()) in (0, 1))
-    return marks or (" " if spaced else NO_DELIMITER)
+    if not any(
+        re.search(f"[{MARKS}]", line) for line in (top, *(WITHIN_CELL.sub("", line) for line in rest))
+    ):
+        return " " if _is_spaced(top.split(), [line.split() for line in rest or [top]]) else NO_DELIMITER
+    usual = {mark: median_high(line.count(mark) for line in lines[-LAST_LINES:]) for mark in MARKS}
+    marks = "".join(filter(usual.get, MARKS)) or "".join(mark for mark in MARKS if mark in top)
+    if len(marks) < 2:
+        return marks or NO_DELIMITER
+    rows = [line for line in lines if any(line.count(mark) == usual[mark] for mark in marks)]
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(marks)
+    try:
+        return sniffer.sniff(re.sub(f"[^{marks}\n]+", "", "\n".join(rows)), marks).delimiter
+    except csv.Error:
+        raise InputError(f"any of {list(marks)} may part its fields; set data.delimiter.") from None
 
 
-def _split(
-    lines: Iterable[str], delimiter: str, strict: bool = False, quoted: bool = True
-) -> Iterator[Record]:
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
-    line = 1
+def _is_spaced(top: list[str], rows: list[list[str]]) -> bool:
+    """Spaces also part words, so they count only among numbers, or in an even table with some."""
+    row, *rest = rows[len(rows) // 2 :]
+    even = all(len(other) == len(row) for other in rest) and len(row) - len(top) in (0, 1)
+    return len(row) > 1 < len(top) and (any if even else all)(map(looks_numeric, row))
+
+
+def _split(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[Record]:
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, **dialect), 1
     try:
         for cells in reader:
             yield Record(line, cells)
             line = reader.line_num + 1
     except csv.Error:
-        raise QuotingError(f"line {line} has a quote that is never closed, or text after one.") from None
+        raise csv.Error(f"line {line} has a quote that is never closed, or text after one.") from None
 
 
 def _require_memory(file: TextFile, lines: list[str], cells: int, texts: list[tuple[str, ...]]) -> None:
@@ -120,16 +116,16 @@ def _require_memory(file: TextFile, lines: list[str], cells: int, texts: list[tu
     memory.require(needed * scale, "it", "Save it as Parquet or .npy, which are streamed.")
 
 
-def _parse_any(file: TextFile, delimiter: str, layout: Layout, quoted: bool = True) -> Grid:
+def _parse_any(file: TextFile, delimiter: str, layout: Layout, quoting: int = csv.QUOTE_MINIMAL) -> Grid:
     try:
         with closing(file.lines()) as lines:
             body = (line if number >= layout.first_line else "" for number, line in enumerate(lines, 1))
-            return collect(_split(body, delimiter, True, quoted), layout)
-    except QuotingError:
-        if not quoted or delimiter not in ("\t", NO_DELIMITER):  # these two are often written without quoting
+            return collect(_split(body, delimiter, strict=True, quoting=quoting), layout)
+    except csv.Error:
+        if quoting == csv.QUOTE_NONE or delimiter not in ("\t", NO_DELIMITER):  # these often lack quoting
             raise
         layout.notes.append("Read quotes as ordinary text.")
-        return _parse_any(file, delimiter, layout, quoted=False)
+        return _parse_any(file, delimiter, layout, csv.QUOTE_NONE)
 
 
 def _parse_regular(

@@ -1,10 +1,8 @@
 """Excel and OpenDocument workbooks."""
 
-from __future__ import annotations
-
 import datetime
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from bbvi.data.readers.cells import Conventions
 from bbvi.data.readers.grid import collect, to_table
 from bbvi.data.readers.layout import SAMPLE_ROWS, Record, find_layout
 from bbvi.data.readers.numerals import guess_decimal
-from bbvi.data.table import Table
+from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
 
 MAX_CELLS = 20_000_000
@@ -26,9 +24,10 @@ CELL_BYTES = 80  # as a Python object, as text and as a number
 
 
 def read_excel(path: Path, conventions: Conventions) -> Table:
+    notes: list[str] = []
     try:
         with path.open("rb") as stream, calamine.CalamineWorkbook.from_filelike(stream) as workbook:
-            chosen, notes = _choose_sheet(workbook, conventions.sheet)
+            chosen = _choose_sheet(workbook, conventions.sheet, notes)
     except calamine.PasswordError:
         raise InputError("the workbook has a password; save a copy without one.") from None
     except calamine.CalamineError as error:
@@ -38,15 +37,13 @@ def read_excel(path: Path, conventions: Conventions) -> Table:
                 "(Ctrl+End finds it), delete that cell's row and column; or save the table as CSV."
             ) from None
         raise InputError(f"it is a damaged workbook, or an archive to unpack first ({error}).") from None
-    if chosen.start is None:
-        raise InputError(f"sheet {chosen.name!r} is empty.")
     rows = _without_stray(chosen.to_python(preserve_errors=True), notes)
     if len(rows) * len(rows[0]) > MAX_CELLS:
         raise InputError(f"sheet {chosen.name!r} spans over {MAX_CELLS:,} cells, the limit; save it as CSV.")
     memory.require(CELL_BYTES * len(rows) * len(rows[0]), "it", "Save it as CSV or Parquet.")
     records = (
         Record(line, [_spell(cell, conventions.decimal or ".") for cell in row])
-        for line, row in enumerate(rows, chosen.start[0] + 1)
+        for line, row in enumerate(rows, (chosen.start or (0, 0))[0] + 1)
     )
     sample = list(islice(records, SAMPLE_ROWS))
     layout = find_layout(sample, conventions.header)
@@ -71,31 +68,22 @@ def _without_stray(rows: list[Any], notes: list[str]) -> list[Any]:
     return [row[: width + 1] for row in rows]
 
 
-def _choose_sheet(
-    workbook: calamine.CalamineWorkbook, sheet: str | int | None
-) -> tuple[calamine.CalamineSheet, list[str]]:
+def _choose_sheet(book: calamine.CalamineWorkbook, wanted: Any, notes: list[str]) -> calamine.CalamineSheet:
     """The sheet with this name or number, or else the first visible one that can hold a table."""
-    names = workbook.sheet_names
-    if sheet is not None:
-        matches = [name for name in names if name.strip().casefold() == str(sheet).strip().casefold()]
-        matches += [name for number, name in enumerate(names, 1) if str(number) == str(sheet)]
-        if not matches:
-            raise InputError(
-                f"it has no sheet {sheet!r}; data.sheet= takes one of {names}, or a number from 1."
-            )
-        return workbook.get_sheet_by_name(matches[0], load_merged_cells=False), []
-    shown = calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible
-    visible = [entry.name for entry in workbook.sheets_metadata if (entry.typ, entry.visible) == shown]
-    first = None
-    for name in visible:
-        candidate = workbook.get_sheet_by_name(name, load_merged_cells=False)
-        first = first or (candidate if candidate.start else None)
-        if min(candidate.height - 1, candidate.width) > 1:
-            first = candidate
-            break
-    if first is None:
-        raise InputError("it is empty.")
-    return first, [f"Read sheet {first.name!r} of {names}; data.sheet= picks another."] if visible[1:] else []
+    shown, every = (calamine.SheetTypeEnum.WorkSheet, calamine.SheetVisibleEnum.Visible), book.sheet_names
+    names = [entry.name for entry in book.sheets_metadata if (entry.typ, entry.visible) == shown]
+    if wanted is not None:
+        names = [name for name in every if fold(name) == fold(str(wanted))][:1]
+        names = names or [name for number, name in enumerate(every, 1) if str(number) == str(wanted)]
+    if not names:
+        raise InputError(f"it has no sheet {wanted!r}; data.sheet= takes one of {every}, or a number from 1.")
+    sheets, again = tee(book.get_sheet_by_name(name, load_merged_cells=False) for name in names)
+    tables = (sheet for sheet in sheets if min(sheet.height - 1, sheet.width) > 1)
+    if (chosen := next(chain(tables, (sheet for sheet in again if sheet.start)), None)) is None:
+        raise InputError("it is empty." if wanted is None else f"sheet {names[0]!r} is empty.")
+    if len(names) > 1:
+        notes.append(f"Read sheet {chosen.name!r} of {every}; data.sheet= picks another.")
+    return chosen
 
 
 def _spell(cell: object, decimal: str) -> str:

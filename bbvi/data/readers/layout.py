@@ -1,7 +1,5 @@
 """Where a table starts in a sheet or a text file, and what its columns are called."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from itertools import pairwise
@@ -14,7 +12,7 @@ SAMPLE_ROWS = 200
 MAX_COLUMNS = 20_000
 NUMBER_LIKE = re.compile(r"[-+−($€£]{0,2}[.,]?\d[\d.,'\u00a0\u202f]*( \d{3}[\d.,]*)*([eE][-+]?\d+)? ?[-%)€]?")
 UNIT_LIKE = re.compile(
-    r"(?i)[(\[].*[)\]]|.*[%°$€£²³].*|[a-zµμ]+/\w+|[kcmµμn]?([gmlsvwj]|m[23]|mol|hz|pa|wh)|pp[mb]|usd|eur"
+    r"(?i)[(\[].*[)\]]|.*[%°$€£²³].*|(?!n/)[a-zµμ]+/\w+|[kcmµμn]?([gmlsvwj]|m[23]|mol|hz|pa|wh)|pp[mb]|usd|eur"
     r"|(lb|oz|ft|min|h|hr|hour|day|year|yr|unit|count|degree|met(er|re)|gram|second|minute)s?|deg ?[cf]?"
 )
 
@@ -39,6 +37,7 @@ class Layout(NamedTuple):
     first_line: int  # of the data
     notes: list[str]
     blank_is_row: bool  # in a single column an empty line is an empty cell, unless all are double-spaced
+    units: dict[str, str]  # by name, from a row of them
 
 
 def find_layout(sample: list[Record], header: bool | int | None) -> Layout:
@@ -50,7 +49,7 @@ def find_layout(sample: list[Record], header: bool | int | None) -> Layout:
     if (width := max(len(record.cells) for record in content)) > MAX_COLUMNS:
         raise InputError(f"it has {width:,} columns and the limit is {MAX_COLUMNS:,}; save it as .npy.")
     if isinstance(header, bool) or header is None:
-        head, first_line = _find_header(filled, content, header)
+        head, first_line = _find_header(filled, header)
     elif head := next((record for record in filled if record.line == header), None):
         first_line = header + 1
     else:
@@ -65,7 +64,9 @@ def find_layout(sample: list[Record], header: bool | int | None) -> Layout:
         notes.append("Found no header, so the columns are x1, x2, ...; data.header=true says there is one.")
     elif header is None and all(map(looks_numeric, names[1:] or names)):
         notes.append("Took a row of numbers for the column names; data.header=false reads it as data.")
-    return Layout(names, below[0].line, notes, len(names) == 1 and any(r.cells for r in below[::2]))
+    stated = next((r.cells for r in content if head and head.line < r.line < first_line), [])
+    units = {n: f"[{unit}]" for n, cell in zip(names, stated, strict=False) if (unit := cell.strip("([-]) "))}
+    return Layout(names, below[0].line, notes, len(names) == 1 and any(r.cells for r in below[::2]), units)
 
 
 def _names(cells: list[str], body: list[list[str]]) -> list[str]:
@@ -80,13 +81,13 @@ def _names(cells: list[str], body: list[list[str]]) -> list[str]:
     return ["", *names] if distinct or labels == [str(row + 1) for row in range(len(body))] else names
 
 
-def _find_header(
-    filled: list[Record], content: list[Record], header: bool | None
-) -> tuple[Record | None, int]:
+def _find_header(filled: list[Record], header: bool | None) -> tuple[Record | None, int]:
     """The header, if there is one, and the first line that may hold data."""
+    content = [record for record in filled if not record.is_comment]
     body = content[len(content) // 2 :][:20]
     used = {j for record in body for j in record.filled}
-    numeric = {j for j in used if _mostly_numbers([r.cells[j] for r in body if j < len(r.cells)])}
+    cells = {j: _present([record.cells[j] for record in body if j < len(record.cells)]) for j in used}
+    numeric = {j for j in used if 2 * sum(map(looks_numeric, cells[j])) > len(cells[j])}
     typical = max(len(record.filled) for record in body)
     wide = [record for record in content if _is_wide(record, typical)] or content
     data = next((record for record in wide if _is_data(record, numeric)), None)
@@ -135,9 +136,7 @@ def _is_numbered_header(first: Record, body: list[Record]) -> bool:
         return bool(numbers)
     short = numbers[0] == 0 and len(numbers) < 4  # too little of a pattern to stand out among whole numbers
     if not body or any(_series(row.cells) or (short and _whole(row.cells)) for row in body):
-        raise InputError(
-            f"line {first.line} may be column names or data; set data.header=true or data.header=false."
-        )
+        raise InputError(f"line {first.line} may be names or data; set data.header=true or false.")
     return True
 
 
@@ -153,11 +152,6 @@ def _whole(cells: list[str]) -> list[int]:
     """The cells after any label, if they are all whole numbers."""
     cells = [cell.strip() for cell in cells[not looks_numeric(cells[0]) :]]
     return list(map(int, cells)) if all(cell.isdecimal() and len(cell) < 9 for cell in cells) else []
-
-
-def _mostly_numbers(cells: list[str]) -> bool:
-    present = _present(cells)
-    return 2 * sum(map(looks_numeric, present)) > len(present)
 
 
 def _present(cells: list[str]) -> list[str]:

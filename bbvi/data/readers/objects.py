@@ -1,7 +1,6 @@
-"""Tables that are already Python objects: frames, dicts, arrays, tensors and sparse matrices."""
+"""Tables that are already Python objects: frames, dicts, arrays, tensors, sparse matrices and AnnData."""
 
-from __future__ import annotations
-
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,15 +11,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bbvi.data.readers.cells import Conventions
-from bbvi.data.readers.columns import UNNAMED, ArrowColumn, Column, assemble, checked, convert, labels_rows
-from bbvi.data.table import Table, fold, some
+from bbvi.data.readers.cells import Column, Conventions
+from bbvi.data.readers.columns import UNNAMED, ArrowColumn, assemble, checked, convert, labels_rows
+from bbvi.data.table import VOCABULARY, Table, fold, some
 from bbvi.errors import InputError
 
 
 def read_object(source: Any, conventions: Conventions) -> Table:
     if type(source).__module__.startswith("polars") and hasattr(source, "collect"):
         source = source.collect()
+    if hasattr(source, "obs_names"):
+        return _from_anndata(source.to_memory() if source.isbacked else source, conventions)
     if isinstance(source, list) and source and all(isinstance(row, Mapping) for row in source):
         names = dict.fromkeys(name for row in source for name in row)
         source = {name: np.fromiter((row.get(name) for row in source), object) for name in names}
@@ -38,11 +39,21 @@ def read_object(source: Any, conventions: Conventions) -> Table:
     return _from_mapping(source if isinstance(source, Mapping) else {"x": source}, conventions)
 
 
+def _from_anndata(data: Any, conventions: Conventions) -> Table:
+    """``X`` is the matrix ``x``. A digest of its variables is its unit, so that new rows have the same."""
+    matrices = {n: _to_array(n, x) for n, x in [("x", data.X), *data.layers.items()] if n and x is not None}
+    table = _from_frame([*matrices.items(), *data.obs.items()], conventions)
+    names = data.var_names.tolist()
+    unit = f"[{len(names):,} variables, whose names and order sum to {zlib.crc32(repr(names).encode()):x}]"
+    units = table.units | dict.fromkeys(matrices, unit)
+    return replace(table, constants={VOCABULARY: names}, units=units, index=data.obs.index)
+
+
 def _from_frame(items: list[tuple[Any, Any]], conventions: Conventions) -> Table:
     notes: list[str] = []
     if len(items) > 1 and UNNAMED.fullmatch(name := str(items[0][0])):
         items = items[labels_rows(name, _to_arrow(items[0][1])[0], notes) :]
-    return assemble([_convert(str(name), values, conventions) for name, values in items], notes)
+    return assemble([(str(name), _column(str(name), cells, conventions)) for name, cells in items], notes)
 
 
 def _from_mapping(source: Mapping, conventions: Conventions) -> Table:
@@ -54,7 +65,7 @@ def _from_mapping(source: Mapping, conventions: Conventions) -> Table:
     defining = [lengths[name] for name in lengths if fold(name) == fold(conventions.rows_of or "")]
     commonest = max((count, length) for length, count in Counter(lengths.values()).items())[1]
     rows = lengths.get(conventions.rows_of or "", defining[0] if defining else commonest)
-    columns = [_column(name, entries[name], conventions) for name in lengths if lengths[name] == rows]
+    columns = [(name, _column(name, entries[name], conventions)) for name in lengths if lengths[name] == rows]
     constants = {name: _constant(entry) for name, entry in entries.items() if lengths.get(name) != rows}
     return replace(assemble(columns), constants=constants, index=index if len(index) == rows else None)
 
@@ -91,16 +102,13 @@ def _to_array(name: str, value: Any) -> Any:
 
 def _constant(entry: Any) -> Any:
     """Numeric arrays stay arrays; scalars and text become plain Python values."""
-    if hasattr(entry, "tocsr"):
-        return entry
-    array = np.asarray(entry)
+    array = entry if hasattr(entry, "tocsr") else np.asarray(entry)
     return array if array.ndim and array.dtype.kind in "biuf" else array.tolist()
 
 
 def _column(name: str, entry: Any, conventions: Conventions) -> Column:
-    if hasattr(entry, "tocsr"):
-        finite = np.isfinite(entry.data).all()
-        return Column(name, entry, fault="" if finite else f"The sparse matrix {name!r} holds NaN or inf.")
+    if hasattr(type(entry), "tocsr"):
+        return Column(entry, fault="" if np.isfinite(entry.data).all() else "NaN or inf in a sparse matrix.")
     if isinstance(entry, np.ndarray):
         if entry.dtype.kind == "c":
             raise InputError(f"{name!r} holds complex numbers; give the real and imaginary parts apart.")
@@ -108,20 +116,16 @@ def _column(name: str, entry: Any, conventions: Conventions) -> Column:
             try:
                 entry = entry.astype(np.float64)
             except (ValueError, TypeError):
-                raise InputError(
-                    f"{name!r} is a matrix with text in it; give a frame or a dict of columns."
-                ) from None
+                raise InputError(f"{name!r} is a matrix with text in it; give a frame or a dict.") from None
+        if entry.dtype.kind in "mM":  # Arrow lacks hours, weeks and months
+            entry = entry.astype(f"{entry.dtype.kind}8[us]")
         if not entry.dtype.isnative:  # torch and Arrow refuse the other byte order
             entry = entry.astype(entry.dtype.newbyteorder())
         if entry.dtype.kind in "biuf" and not (entry.ndim == 1 and conventions.keeps_text(name)):
-            return checked(name, entry.view(np.uint8) if entry.dtype == bool else entry, conventions)
-    return _convert(name, entry, conventions)
-
-
-def _convert(name: str, values: Any, conventions: Conventions) -> Column:
-    array, typed = _to_arrow(values)
-    conventions = replace(conventions, typed=typed, from_pandas=isinstance(values, pd.Series))
-    return convert(ArrowColumn.of(name, array), conventions)
+            return checked(Column(entry.view(np.uint8) if entry.dtype == bool else entry), conventions)
+    array, typed = _to_arrow(entry)
+    conventions = replace(conventions, typed=typed, ordered=isinstance(entry, pd.Series))
+    return convert(name, ArrowColumn.of(array), conventions)
 
 
 def _to_arrow(values: Any) -> tuple[pa.Array, bool]:

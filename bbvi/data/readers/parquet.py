@@ -1,7 +1,5 @@
 """Parquet files and folders, streamed a column at a time so that size is no limit."""
 
-from __future__ import annotations
-
 import math
 import os
 import tempfile
@@ -13,18 +11,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.dataset as ds
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
 from bbvi.data.readers.cells import Conventions
 from bbvi.data.readers.columns import ArrowColumn, assemble, convert
-from bbvi.data.table import Table
+from bbvi.data.table import Table, some
 from bbvi.errors import InputError
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 BATCH_ROWS = 2**16
 IN_MEMORY_BYTES = 2**26
 SLAB_BYTES = 2**27
+ONE_AT_A_TIME = {"batch_readahead": 0, "fragment_readahead": 1, "use_threads": False}
 
 
 class Spool:
@@ -54,13 +52,14 @@ def read_parquet(path: Path, conventions: Conventions) -> Table:
         dataset = _open(files, path)
         rows, spool, saved = dataset.count_rows(), Spool(), dataset.schema.pandas_metadata or {}
         index = [name for name in saved.get("index_columns", []) if name in dataset.schema.names]
-        fields = [field for field in dataset.schema if field.name not in index]
-        columns = [ArrowColumn(f.name, f.type, rows, partial(_chunks, dataset, f.name)) for f in fields]
-        conventions = replace(conventions, from_pandas=bool(saved))
-        table = assemble([convert(column, conventions, spool.allocate) for column in columns])
+        conventions, columns = replace(conventions, ordered=bool(saved)), []
+        for field in (field for field in dataset.schema if field.name not in index):
+            column = ArrowColumn(field.type, rows, partial(_chunks, dataset, field.name))
+            columns.append((field.name, convert(field.name, column, conventions, spool.allocate)))
+        table = assemble(columns)
         if saved and conventions.trained is not None:  # new rows' results line up with pandas' frame
             table = replace(table, index=dataset.to_table(columns=index).to_pandas().index)
-    except pa.ArrowException as error:
+    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
         raise InputError(f"it is not valid Parquet ({str(error).splitlines()[0]})") from None
     advice = "{!r} is the saved frame's index, not a column; save the frame after reset_index()."
     return replace(table, faults=table.faults | {n: advice.format(n) for n in index if n[:2] != "__"})
@@ -73,15 +72,16 @@ def _is_part(file: Path, folder: Path) -> bool:
         return file.suffix.lower() in SUFFIXES or stream.read(4) == b"PAR1"
 
 
-def _open(files: list[Path], base: Path) -> ds.Dataset:
+def _open(files: list[Path], base: Path) -> Any:
+    from pyarrow import dataset as ds
+    from pyarrow import parquet as pq
+
     schemas = [pq.read_schema(file) for file in files]
     for file, schema in zip(files, schemas, strict=True):
         if len(set(schema.names)) < len(schema.names):
             raise InputError(f"its column names repeat: {schema.names[:30]}.")
         if differing := set(schema.names) ^ set(schemas[0].names):
-            raise InputError(
-                f"{file.name} and {files[0].name} differ in the columns {sorted(differing)[:8]}."
-            )
+            raise InputError(f"{file} and {files[0]} differ in the columns {some(sorted(differing))}.")
     streaming = ds.ParquetFragmentScanOptions(use_buffered_stream=True, buffer_size=2**20, pre_buffer=False)
     dataset = ds.dataset(
         [str(file) for file in files],
@@ -93,14 +93,8 @@ def _open(files: list[Path], base: Path) -> ds.Dataset:
     return ds.FileSystemDataset(list(dataset.get_fragments()), schema, dataset.format, dataset.filesystem)
 
 
-def _chunks(dataset: ds.Dataset, name: str) -> Iterator[pa.Array]:
-    batches = dataset.to_batches(
-        columns={"cells": ds.field(name)},
-        batch_size=BATCH_ROWS,
-        batch_readahead=0,
-        fragment_readahead=1,
-        use_threads=False,
-    )
+def _chunks(dataset: Any, name: str) -> Iterator[pa.Array]:
+    batches = dataset.to_batches(columns={"cells": pc.field(name)}, batch_size=BATCH_ROWS, **ONE_AT_A_TIME)
     return (batch.column(0) for batch in batches)
 
 
@@ -111,7 +105,4 @@ def _map_temporary_file(size: int) -> np.ndarray:
                 os.posix_fallocate(file.fileno(), 0, size)
             return np.memmap(file, np.uint8, "w+", shape=size)
     except OSError as error:
-        where = tempfile.gettempdir()
-        raise InputError(
-            f"it cannot be unpacked in {where} ({error.strerror}); point TMPDIR at a larger disk."
-        ) from None
+        raise InputError(f"unpacking it failed ({error.strerror}); point TMPDIR at a larger disk.") from None

@@ -24,37 +24,36 @@ def count_data(columns: list[pa.ChunkedArray], rows: np.ndarray, label: Callable
         recent = list(map(label, [*rows[:2], *rows[2:][-RECENT:]]))
     while len(recent) > 2 and SUMMARY.fullmatch(recent[-1]) and recent[-1] not in recent[:-1]:
         end, block = end - 1, [recent.pop(), *block]
-    if end < FEWEST_SUMMED:
-        return end + next((at for at, name in enumerate(block) if TOTAL.fullmatch(name)), len(block))
+    if end < FEWEST_SUMMED and not any(map(TOTAL.fullmatch, block)):
+        return len(rows)
     doubts = [name for name in (recent[0], *recent[-NEAR:]) if TOTAL.fullmatch(name)]
     doubts = [name for name in doubts if recent.count(name) == 1]
     if block and not STATISTIC.fullmatch(block[0]):
         doubts, end = doubts + block[:-1], len(rows)
     elif len(block) == 1 and not TOTAL.fullmatch(block[0]) and len(set(recent)) < len(recent):
         doubts += block  # among labels that repeat, Average may be a rare level
+    if (sums := _sums(columns, rows[:end], decimal)) == 1:  # in one column it may be chance
+        doubts.append(label(rows[end - 1]))
     if doubts:
-        raise InputError(
-            f"the row {doubts[0]!r} may be data or a summary of the others. "
-            "Delete it, or give it another label if it is data."
-        )
-    return end - _ends_in_sum(columns, rows[:end], decimal)
+        raise InputError(f"the row {doubts[0]!r} may be data or a summary. Delete, move or relabel it.")
+    return end - (sums > 1)
 
 
-def _ends_in_sum(columns: list[pa.ChunkedArray], rows: np.ndarray, decimal: str) -> bool:
-    """Whether each number in the last row, whatever its label, is the sum of those above it."""
+def _sums(columns: list[pa.ChunkedArray], rows: np.ndarray, decimal: str) -> int:
+    """How many of the last row's numbers are telling sums of those above them; 0 if any is no sum."""
 
     def numbers(cells: pa.ChunkedArray) -> np.ndarray:
         if cells.type != pa.string():
             return np.nan_to_num(cells.to_numpy())
         return np.nan_to_num(parse_numbers(split_units(cells.combine_chunks())[0], decimal))
 
-    telling = False
+    telling = 0
     for column in columns:
         recent = numbers(column[rows[-RECENT:][0] : rows[-1] + 1])
         if last := recent[-1]:
             if last < (1 - ROUNDING) * recent[:-1].sum():  # which spares reading the whole column
-                return False
+                return 0
             if abs((above := numbers(column[: rows[-1]])).sum() - last) > ROUNDING * abs(last):
-                return False
-            telling |= bool(above.min() >= 0 and np.count_nonzero(above) >= FEWEST_SUMMED)
+                return 0
+            telling += bool(above.min() >= 0 and np.count_nonzero(above) >= FEWEST_SUMMED)
     return telling

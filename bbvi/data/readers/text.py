@@ -1,7 +1,5 @@
 """A text file's lines, whether or not it is gzipped."""
 
-from __future__ import annotations
-
 import codecs
 import gzip
 import io

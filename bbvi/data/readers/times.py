@@ -1,7 +1,5 @@
 """Dates and durations as numbers, in one unit each whatever their source."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -9,7 +7,7 @@ import pyarrow as pa
 DAYS, SECONDS = "days since 1970-01-01", "seconds"
 UTC_DAYS = f"{DAYS} UTC"
 TIME_UNITS = (DAYS, UTC_DAYS, SECONDS)
-ISO_DATE = r"^\d{4}-\d\d-\d\d([ T]\d\d:\d\d[\d:.]*(Z| ?[-+][\d:]+| UTC)?)?$"
+ISO_DATE = r"^\d{4}-(0\d|1[0-2])-([0-2]\d|3[01])([ T]\d\d:\d\d[\d:.]*(Z| ?[-+][\d:]+| UTC)?)?$"
 DURATION = r"^-?\d+ days?,? \+?\d?\d:\d\d:[\d.]+$"  # as pandas and Python write one
 DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.]\d{4}"
 ANY_DATE = r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{4}|.*[A-Za-z]{3}.*[- ]\d{4}"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bbvi.data.spreadsheet import write_csv
+from bbvi.results.export.spreadsheet import write_csv
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def written(tmp_path):
 
 
 def test_frames_share_one_header_and_missing_cells_are_empty(written, monkeypatch):
-    monkeypatch.setattr("bbvi.data.spreadsheet.BATCH_ROWS", 1)
+    monkeypatch.setattr("bbvi.results.export.spreadsheet.BATCH_ROWS", 1)
     frame = pd.DataFrame({"n": pd.array([-1, None]), "x": [np.nan, -0.5], "g": pd.Categorical([None, "é"])})
     assert written(frame.head(0), frame, frame) == [["n", "x", "g"], *[["-1", "", ""], ["", "-0.5", "é"]] * 2]
 
