@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bbvi import models
+    from bbvi import distributions, models
     from bbvi.core.distributions import Flat, Ordered
     from bbvi.errors import InputError
     from bbvi.results.posterior import Posterior
@@ -14,7 +14,18 @@ if TYPE_CHECKING:
     from bbvi.training.load import load
     from bbvi.training.module import ELBOModule
 
-__all__ = ["ELBOModule", "Flat", "InputError", "Ordered", "Posterior", "fit", "fit_density", "load", "models"]
+__all__ = [
+    "ELBOModule",
+    "Flat",
+    "InputError",
+    "Ordered",
+    "Posterior",
+    "distributions",
+    "fit",
+    "fit_density",
+    "load",
+    "models",
+]
 
 # Names resolve on first use, so that the command line can answer before torch is imported.
 _HOMES = {

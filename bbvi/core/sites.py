@@ -101,6 +101,8 @@ class Trace:
         self.watch.may_jump |= any(edge.requires_grad for edge in edges)
         self.moving_support = any(discrete or edge.requires_grad or not self.differentiable for edge in edges)
         self.impossible = [] if self.moving_support else (~possible).nonzero()[:, 0].tolist()
+        # The branches in torch's densities and in ours are safe.
+        self.watch.foresees = not type(self.output).__module__.startswith(("torch.", "bbvi."))
         if not self.impossible:
             self.has_factor |= observe(self.output, batch, observed).dim() == 0
 

@@ -32,6 +32,7 @@ class Watch(TorchFunctionMode):
         self.operations = self.elements = 0
         self.may_jump = self.mutates = self.singular = False
         self._searched: dict[bool, set[Any]] = {}
+        self.foresees = True  # whether to look for operations that are singular only at other values
         self._on = True
 
     @contextmanager
@@ -50,7 +51,8 @@ class Watch(TorchFunctionMode):
         self.singular = self.singular or endangers(name_of(func), args, result)
         if not self._on:
             return result
-        self.singular = self.singular or may_endanger(name_of(func), args, result, self._searched)
+        if self.foresees and not self.singular:
+            self.singular = may_endanger(name_of(func), args, result, self._searched)
         name = getattr(func, "__name__", "").strip("_")
         if name == "tensor" and isinstance(args[0], float) and args[0] % 1 and not result.is_floating_point():
             raise InputError(

@@ -160,6 +160,7 @@ LIKELIHOODS = {
     "uniforms": (lambda z: mixture(dist.Uniform(0.0, torch.stack([z.exp(), z * 0 + 9]))), [0.1, 0.4, 7.0]),
     "paretos": (lambda z: mixture(dist.Pareto(torch.tensor([1.0, 3.0]), z.exp() + 2)), [1.5, 2.0, 7.0]),
     "counts": (lambda z: mixture(dist.Binomial(torch.tensor([3.0, 9.0]), logits=z)), [0.0, 2.0, 7.0]),
+    "by row": (lambda z: mixture(dist.Normal(z * torch.arange(6.0).view(3, 2), 1.0)), [0.0, 2.0, 3.0]),
     "vectors": (
         lambda z: mixture(
             dist.Independent(dist.Gamma(torch.tensor([[1.0], [4.0]]), z.exp().expand(2, 2)), 1)

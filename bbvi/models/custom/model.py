@@ -22,6 +22,7 @@ from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
+from bbvi.models.custom.gaps import columns_with_own_gaps
 from bbvi.models.custom.rows import rows_of
 from bbvi.models.custom.transfer import Transfer, survey
 from bbvi.models.levels import Coder
@@ -65,10 +66,12 @@ class Custom(Model):
         named = dict.fromkeys([self.observed] if self.observed else []) | read
         columns = [name for name in named if name not in table.constants] or list(table.columns)[:1]
         constants = {name: table.constants[name] for name in read if name in table.constants}
+        sample = _Reading(table if len(rows) == len(table) else first, {})
         used = replace(table.select(columns), constants=constants)
         return {
             "columns": columns,
             "levels": used.levels,
+            "gaps": columns_with_own_gaps(self.function, self.observed, sample, [*columns, *constants]),
             "reads_observed": self.observed in read,
             "locals": [site.name for site in trace.sites.values() if site.local],
             "constants": {
@@ -86,6 +89,10 @@ class Custom(Model):
         }
         table = replace(table.select(names), constants=constants)
         return table if training else self._with_training_levels(table)
+
+    def usable(self, table: Table) -> np.ndarray:
+        missing = [table.missing(name) for name in table.columns if name not in self.learned.get("gaps", ())]
+        return ~np.any([np.zeros(len(table), bool), *missing], axis=0)
 
     def encode(self, table: Table) -> dict[str, Any]:
         return {name: _column(table, name) for name in table.columns}
