@@ -1,7 +1,5 @@
 """Documents from wherever a user keeps them, as a `Table` with one row for each."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
@@ -40,7 +38,9 @@ def read_corpus(source: Any, text: str | None = None, *, strict: bool = True, **
     if not path or (text and strict) or not (files or plain):
         if path and path.is_dir() and not text and not any(path.rglob("*.parquet")):
             raise InputError(f"The folder {str(source)!r} holds no text files (.txt, .md or .rst).")
-        return read_table(source, trained=None if strict else {}, **options).with_misfits()
+        table = read_table(source, trained=None if strict else {}, **options)
+        named = [name for name, column in table.columns.items() if column.ndim > 1 and name in table.units]
+        return table.select(named) if named and not text else table.with_misfits()  # AnnData's matrices
     encoding = options.pop("encoding", None)
     if given := [name for name, value in options.items() if value is not None and name != "missing"]:
         raise InputError(f"data.{given[0]} is for tables; name the column of documents with data.text.")

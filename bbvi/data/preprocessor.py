@@ -1,7 +1,5 @@
 """How a model's data becomes its batches."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Any table a user has, as a ``Table``."""
 
-from __future__ import annotations
-
 import csv
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Which of a table's rows and columns a fit used, in words."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from bbvi.data.dataset import Dataset

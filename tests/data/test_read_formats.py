@@ -15,6 +15,7 @@ import torch
 import xlsxwriter
 from scipy import sparse
 
+from bbvi.data.corpus import read_corpus
 from bbvi.data.read import read_table
 from bbvi.data.readers import parquet
 from bbvi.errors import InputError
@@ -328,6 +329,7 @@ def test_anndata_stays_sparse_and_brings_its_annotations(tmp_path, saved):
     assert (table.levels, table.columns["batch"].tolist()) == ({"batch": ["b", "a"]}, [1, 0])
     assert (table.index.tolist(), table.constants) == (["c1", "c2"], {"vocabulary": [*"ghi"]})
     assert table.units["x"] == read_table(data).units["counts"]
+    assert list(read_corpus(data).columns) == ["x", "counts"]
     data.var_names = genes[::-1]
     assert table.units["x"] != read_table(data).units["x"]
 

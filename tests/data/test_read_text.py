@@ -97,6 +97,7 @@ def test_every_way_of_saving_gives_the_same_table(read, content):
         ("land,2019,2020\nA,1,2\n", {"land": ["A"], "2019": [1], "2020": [2]}),
         ("Title, with, commas\n\na;b\n1,5;2\n2,5;3\nSource: us\n", {"a": [1.5, 2.5], "b": [2, 3]}),
         ("Title\na,b\n1,2\n3,4\n", {"a": [1, 3], "b": [2, 4]}),
+        ("sep=,\nx\n1\n2\n", {"x": [1, 2]}),
         ("x\n5,5%\n2,5%\n", {"x": [5.5, 2.5]}),
         ("x\n1,5\n2\n", {"x": [1.5, 2]}),
         ("town,y\nLa\u00a0Paz,1\nLa Paz,2\n", {"town": ["La Paz", "La Paz"], "y": [1, 2]}),

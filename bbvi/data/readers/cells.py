@@ -17,7 +17,7 @@ MISSING = frozenset(
     {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "#N/A", "<NA>", "NaT", "\\N", "?", "."}
 )
 # Among numbers these mean missing too, in any case; among words they may be real levels.
-MISSING_NUMBER = r"(?i)^(|n[./]?a\.?|n\.d\.|-?nan|null|none|nil|missing|#n/a|<na>|\\n|[-–—_.?*]+)$"
+MISSING_NUMBER = r"(?i)^(|n[./]?a\.?|n\.d\.|-?nan|nat|null|none|nil|missing|#n/a|<na>|\\n|[-–—_.?*]+)$"
 LONG_IDENTIFIER = r"^\d{16,}$"  # float64 would merge neighbours
 FEW_LEVELS = 20  # strings that repeat and are no more than this may be a factor, though they read as numbers
 MOST_UNITS = 3  # a column with more is text, such as addresses
@@ -98,8 +98,9 @@ def interpret(name: str, text: pa.Array, counts: np.ndarray, conventions: Conven
         return _as_levels(text, absent)
     if digits[filled].all() and _matches(text, LONG_IDENTIFIER).any():
         return _as_levels(text, absent, "Kept whole numbers of 16 digits or more as labels in {}.")
-    lasting = trained == times.SECONDS or (not typed and most(_matches(text, times.DURATION)))
-    if lasting or trained in times.TIME_UNITS or (not typed and most(_matches(text, times.ISO_DATE))):
+    timed = not typed and most(_matches(text, r"\d[-:]\d"))  # a quick look, since most columns are not
+    lasting = trained == times.SECONDS or (timed and most(_matches(text, times.DURATION)))
+    if lasting or trained in times.TIME_UNITS or (timed and most(_matches(text, times.ISO_DATE))):
         values, unit = (times.parse_durations if lasting else times.parse_dates)(pc.if_else(filled, text, ""))
         return Column(values, suspects=filled & np.isnan(values), fault=NOT_A_TIME, unit=unit)
     meaning = _as_numbers(pc.if_else(filled, text, "nan"), counts * filled, few, conventions)
@@ -141,15 +142,16 @@ def _as_numbers(text: pa.Array, counts: np.ndarray, few: bool, conventions: Conv
             mark, values = OTHER_MARK[mark], other
         elif gain == 0 and two_ways.any() and not likely:
             return Column(values, suspects=two_ways, fault=AMBIGUOUS)
-    kinds = units.dictionary_encode()
-    measured = ~np.isnan(values) & ((values != 0) | ~_is_in(units, {""}))  # a bare zero fits any unit
-    shares = np.bincount(kinds.indices, counts * measured)
-    unit, named = kinds.dictionary[shares.argmax()].as_py(), (~_is_in(kinds.dictionary, {""})).sum()
+    kind, kinds = np.asarray((units := units.dictionary_encode()).indices), units.dictionary.to_pylist()
+    bare = kind == (kinds.index("") if "" in kinds else -1)
+    measured = ~np.isnan(values) & ((values != 0) | ~bare)  # a bare zero fits any unit
+    shares = np.bincount(kind, counts * measured)
+    unit, named = kinds[shares.argmax()], sum(map(bool, kinds))
     if shares.max() < 0.9 * shares.sum() and named > (1 if few else MOST_UNITS):  # 1 week, 2 weeks, 1 month
         return Column(np.full(len(text), np.nan))
     suspects, complaint = filled & np.isnan(values), NOT_A_NUMBER
     if not suspects.any():
-        suspects = measured & ~_is_in(units, {unit})
+        suspects = measured & (kind != shares.argmax())
         complaint = f"where the others have {f'the unit {unit!r}' if unit else 'no unit'}. Give all the same."
     assumed = mark != (conventions.mark or ".") or _matches(text, rf"\d[{OTHER_MARK[mark]}]\d{{3}}").any()
     note = f"Read {{}} with {mark!r} for decimals and {OTHER_MARK[mark]!r} for thousands." if assumed else ""

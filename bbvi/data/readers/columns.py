@@ -78,9 +78,7 @@ def labels_rows(name: str, values: pa.Array | pa.ChunkedArray, notes: list[str])
     return labels
 
 
-def convert(
-    name: str, column: ArrowColumn, conventions: Conventions, allocate: Allocate = np.empty
-) -> Column:
+def convert(name: str, column: ArrowColumn, conventions: Conventions, allocate: Allocate) -> Column:
     kind, types = column.type, pa.types
     factor = types.is_dictionary(kind) and not types.is_nested(kind.value_type)
     if (factor and conventions.trained_unit(name) is None) or types.is_time(kind):

@@ -81,7 +81,7 @@ def _sniff(lines: list[str]) -> str:
     marks = "".join(filter(usual.get, MARKS)) or "".join(mark for mark in MARKS if mark in top)
     if len(marks) < 2:
         return marks or NO_DELIMITER
-    rows = [line for line in lines if any(line.count(mark) == usual[mark] for mark in marks)]
+    rows = [line for line in lines[:100] if any(line.count(mark) == usual[mark] for mark in marks)]
     sniffer = csv.Sniffer()
     sniffer.preferred = list(marks)
     try:
@@ -109,10 +109,12 @@ def _split(lines: Iterable[str], delimiter: str, **dialect: Any) -> Iterator[Rec
 
 def _require_memory(file: TextFile, lines: list[str], cells: int, texts: list[tuple[str, ...]]) -> None:
     """Scale what the first lines take up to the file. Strings seen once tell how many more will be new."""
+    if (size := file.size()) < SAMPLE_CHARACTERS:
+        return
     new = [cell for column in texts for cell, count in Counter(column).items() if count == 1]
     needed = CELL_BYTES * cells + ROW_BYTES * len(lines) + sum(LEVEL_BYTES + 4 * len(cell) for cell in new)
     needed += sum(len(cell) for column in texts for cell in column)
-    scale = file.size() / len("".join(lines).encode(file.encoding))
+    scale = size / len("".join(lines).encode(file.encoding))
     memory.require(needed * scale, "it", "Save it as Parquet or .npy, which are streamed.")
 
 

@@ -37,12 +37,12 @@ def read_excel(path: Path, conventions: Conventions) -> Table:
                 "(Ctrl+End finds it), delete that cell's row and column; or save the table as CSV."
             ) from None
         raise InputError(f"it is a damaged workbook, or an archive to unpack first ({error}).") from None
-    rows = _without_stray(chosen.to_python(preserve_errors=True), notes)
+    rows, decimal = _without_stray(chosen.to_python(preserve_errors=True), notes), conventions.decimal or "."
     if len(rows) * len(rows[0]) > MAX_CELLS:
         raise InputError(f"sheet {chosen.name!r} spans over {MAX_CELLS:,} cells, the limit; save it as CSV.")
     memory.require(CELL_BYTES * len(rows) * len(rows[0]), "it", "Save it as CSV or Parquet.")
     records = (
-        Record(line, [_spell(cell, conventions.decimal or ".") for cell in row])
+        Record(line, [cell if type(cell) is str else _spell(cell, decimal) for cell in row])
         for line, row in enumerate(rows, (chosen.start or (0, 0))[0] + 1)
     )
     sample = list(islice(records, SAMPLE_ROWS))

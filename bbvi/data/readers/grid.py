@@ -46,10 +46,8 @@ class Grid:
 
 def collect(records: Iterable[Record], layout: Layout) -> Grid:
     """The data's records as columns of strings, padded to the header's width."""
-    width, first = len(layout.names), layout.first_line
-    records = (
-        r for r in records if r.line >= first and (len(r.cells) > 1 or layout.blank_is_row or r.filled)
-    )
+    width, first, blanks = len(layout.names), layout.first_line, layout.blank_is_row
+    records = (r for r in records if r.line >= first and (len(r.cells) > 1 or blanks or r.filled))
     chunks: list[list[pa.Array]] = [[] for _ in range(width)]
     places = []
     while batch := list(islice(records, 1 + BATCH_CELLS // width)):
@@ -71,8 +69,9 @@ def to_table(grid: Grid, layout: Layout, conventions: Conventions) -> Table:
     if len(present) > 1 and present[0] == 0 and labels_rows(names[0], arrays[0], notes):
         present.pop(0)
     wanted = [names[j] or f"column{j + 1}" for j in present]
+    cells = [ArrowColumn.of(arrays[j]) for j in present]
     with ThreadPoolExecutor(pa.cpu_count() if len(keep) > 50_000 else 1) as pool:
-        read = pool.map(convert, wanted, [ArrowColumn.of(arrays[j]) for j in present], repeat(conventions))
+        read = pool.map(convert, wanted, cells, repeat(conventions), repeat(np.empty))
     empty = sorted({name for name in names if not UNNAMED.fullmatch(name)} - {*wanted})
     table = assemble([*zip(wanted, read, strict=True), *((n, left_out("no values")) for n in empty)], notes)
     return replace(table, units=layout.units | table.units)

@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,11 +19,12 @@ UNIT_LIKE = re.compile(
 )
 
 
-class Record(NamedTuple):
+@dataclass
+class Record:
     line: int  # where it starts, from 1
     cells: list[str]
 
-    @property
+    @cached_property
     def filled(self) -> list[int]:
         return [j for j, cell in enumerate(self.cells) if cell.strip()]
 
@@ -99,7 +102,7 @@ def _find_header(filled: list[Record], header: bool | None) -> tuple[Record | No
         names = (r for r in comments if sum(bool(cell.strip("# ")) for cell in r.cells) == len(first.cells))
         return next(names, None), first.line
     if above and typical == 1:  # in a single column only an empty line sets a title apart
-        above = [r for r in above if all(other.line != r.line - 1 for other in above)][-1:]
+        above = [r for r in above if all((o.line + 1, len(o.cells)) != (r.line, 1) for o in above)][-1:]
     longest = max(len(record.cells) for record in body)
     named = used - {min(used)}  # the first column may be an unnamed index
     head = max(above or [first], key=lambda r: len(named & {*r.filled}) - (len(r.cells) > longest) / 2)
@@ -111,9 +114,9 @@ def _find_header(filled: list[Record], header: bool | None) -> tuple[Record | No
 
 def _is_wide(record: Record, typical: int) -> bool:
     """Whether it fills enough of the table's width to be no title and no 'key:,value' line."""
-    colons = [record.cells[j].rstrip().endswith(":") for j in record.filled]
+    colons = [record.cells[j].rstrip().endswith(":") for j in record.filled[:3]]
     indexed = record.filled == [1] and len(record.cells) == 2
-    return colons != [True, False] and (2 * len(colons) > typical or indexed)
+    return colons != [True, False] and (2 * len(record.filled) > typical or indexed)
 
 
 def _is_data(record: Record, numeric: set[int]) -> bool:
@@ -155,7 +158,9 @@ def _whole(cells: list[str]) -> list[int]:
 
 
 def _present(cells: list[str]) -> list[str]:
-    return [cell for cell in map(str.strip, cells) if not re.match(MISSING_NUMBER, cell)]
+    return [
+        cell for cell in map(str.strip, cells) if cell[-1:].isdigit() or not re.match(MISSING_NUMBER, cell)
+    ]
 
 
 def looks_numeric(cell: str) -> bool:

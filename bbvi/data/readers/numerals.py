@@ -28,14 +28,14 @@ def parse_numbers(text: pa.Array, decimal: str) -> np.ndarray:
 
 def guess_decimal(cells: pa.Array, delimiter: str | None) -> str | None:
     """The decimal mark that a sample of a file's cells points to, or None if it could be either."""
+    if delimiter == "," and not pc.match_substring(cells, ",").true_count:
+        return "."
     cells = pc.utf8_trim_whitespace(cells)
     points, commas = (_is_number(cells, mark).true_count for mark in ".,")
     if points != commas:
         return "." if points > commas else ","
-    if delimiter == ",":
-        return "."
     in_doubt = delimiter == ";" or pc.match_substring_regex(cells, r"^[-+]?\d+,\d{3}$").true_count
-    return None if in_doubt else "."
+    return None if in_doubt and delimiter != "," else "."
 
 
 def split_units(text: pa.Array) -> tuple[pa.Array, pa.Array]:

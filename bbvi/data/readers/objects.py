@@ -44,7 +44,7 @@ def _from_anndata(data: Any, conventions: Conventions) -> Table:
     matrices = {n: _to_array(n, x) for n, x in [("x", data.X), *data.layers.items()] if n and x is not None}
     table = _from_frame([*matrices.items(), *data.obs.items()], conventions)
     names = data.var_names.tolist()
-    unit = f"[{len(names):,} variables, whose names and order sum to {zlib.crc32(repr(names).encode()):x}]"
+    unit = f"[{len(names):,} variables, with names and order of digest {zlib.crc32(repr(names).encode()):x}]"
     units = table.units | dict.fromkeys(matrices, unit)
     return replace(table, constants={VOCABULARY: names}, units=units, index=data.obs.index)
 
@@ -125,7 +125,7 @@ def _column(name: str, entry: Any, conventions: Conventions) -> Column:
             return checked(Column(entry.view(np.uint8) if entry.dtype == bool else entry), conventions)
     array, typed = _to_arrow(entry)
     conventions = replace(conventions, typed=typed, ordered=isinstance(entry, pd.Series))
-    return convert(name, ArrowColumn.of(array), conventions)
+    return convert(name, ArrowColumn.of(array), conventions, np.empty)
 
 
 def _to_arrow(values: Any) -> tuple[pa.Array, bool]:

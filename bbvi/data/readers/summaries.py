@@ -48,7 +48,7 @@ def _sums(columns: list[pa.ChunkedArray], rows: np.ndarray, decimal: str) -> int
         return np.nan_to_num(parse_numbers(split_units(cells.combine_chunks())[0], decimal))
 
     telling = 0
-    for column in columns:
+    for column in (column for column in columns if re.search(r"\d", str(column[rows[-1]].as_py()))):
         recent = numbers(column[rows[-RECENT:][0] : rows[-1] + 1])
         if last := recent[-1]:
             if last < (1 - ROUNDING) * recent[:-1].sum():  # which spares reading the whole column

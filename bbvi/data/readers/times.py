@@ -10,7 +10,8 @@ TIME_UNITS = (DAYS, UTC_DAYS, SECONDS)
 ISO_DATE = r"^\d{4}-(0\d|1[0-2])-([0-2]\d|3[01])([ T]\d\d:\d\d[\d:.]*(Z| ?[-+][\d:]+| UTC)?)?$"
 DURATION = r"^-?\d+ days?,? \+?\d?\d:\d\d:[\d.]+$"  # as pandas and Python write one
 DAY_AND_MONTH = r"^(\d\d?)[-/.](\d\d?)[-/.]\d{4}"
-ANY_DATE = r"\d{4}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{4}|.*[A-Za-z]{3}.*[- ]\d{4}"
+MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+ANY_DATE = rf"\d{{4}}[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.]\d{{4}}|.{{0,16}}\b{MONTH}.{{0,12}}[- ]\d{{4}}"
 ZONE = r".*\d:\d\d.*(?:Z|UTC|GMT|[-+]\d\d:?\d?\d?)$"
 
 
