@@ -9,6 +9,7 @@ SUITES = (
     "regressions",
     "calibration",
     "verdicts",
+    "evaluations",
     "methods",
     "estimators",
     "mixtures",

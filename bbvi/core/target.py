@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +32,8 @@ SECONDS_A_CALL = 2e-4  # with the least that a caller does to make the draws and
 OPERATIONS_A_SITE, ELEMENTS_A_LATENT = 15, 24
 RUNS_A_RECORDING = 12  # what making and checking one costs
 ARITHMETIC_SAVED = 1 / 3  # the share of it that a replay's standing buffers and quicker kernels save
+
+Tilt = Callable[[Tensor], tuple[Tensor, Tensor]]  # a term of the log density at points, and its gradient
 
 
 @dataclass
@@ -95,6 +97,7 @@ class Target:
         self._operations = joint.trace.watch.operations + OPERATIONS_A_SITE * (len(joint.sites) + 1)
         self._replayable, self._modules = self._kind == "cpu", list(joint.model.modules())
         self._replayer = Replayer()
+        self._tilt: Tilt | None = None
 
     @property
     def exchangeable(self) -> bool:
@@ -105,6 +108,12 @@ class Target:
         """The same target, worked out by this process without the others."""
         target = copy.copy(self)
         target.sharded = False
+        return target
+
+    def tilted(self, tilt: Tilt | None) -> Target:
+        """The same target with one more term in its prior, in place of any that it had."""
+        target = copy.copy(self)
+        target._tilt = tilt
         return target
 
     def cost(self, draws: int) -> float:
@@ -150,6 +159,11 @@ class Target:
             present = [part for part in parts if part is not None]
             for part, total in zip(present, distributed.total(*present), strict=True):
                 part.copy_(total)
+        if self._tilt:
+            term, gradient = self._tilt(points.detach())
+            result.prior = result.prior + term
+            if result.gradient is not None and request.nudges is None:
+                result.gradient = result.gradient + gradient
         return result
 
     def _piece(

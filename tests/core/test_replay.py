@@ -311,17 +311,19 @@ def test_a_late_change_is_caught_by_the_next_check(monkeypatch):
     player, factor = Replayer(), [1.0]
     assert not calls_of(lambda x: x * 0 + factor[0], count=3, player=player)[1]
     factor[0] = 2.0
-    results, ran = calls_of(lambda x: x * 0 + factor[0], player=player)
+    with pytest.warns(UserWarning, match="no longer gives"):
+        results, ran = calls_of(lambda x: x * 0 + factor[0], player=player)
     assert ran
     assert results[-1].tolist() == [2.0] * 3
 
 
 def test_recordings_keep_within_their_room(monkeypatch):
     monkeypatch.setattr(replayer, "MOST_BYTES", 100_000)
-    player, held = Replayer(), []
-    for size in [*range(1000, 1020), 100_000]:
+    players, held = [Replayer() for _ in range(4)], []
+    for size in [*range(1000, 1040), 100_000]:
+        player = players[size % 4]
         calls_of(lambda x: x.exp() * x.sin() + torch.arange(len(x)), size=size, player=player)
-        held.append(player.nbytes)
+        held.append(sum(player.nbytes for player in players))
     assert 0 < max(held) <= 100_000
 
 

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from bbvi import memory
 from bbvi.core.replay.program import Program, Scratch
 from bbvi.core.replay.tape import Exports, Tape
 
-MOST_BYTES = 2**28  # held by all the recordings of one replayer, and by a tape while it is made
+MOST_BYTES = (
+    2**28
+)  # held by all recordings together, and by a tape while it is made; at most a quarter of what is free
 MOST_KEYS = 1024
 CHECK_EVERY = 512  # replays
 
 Results = dict[Any, Tensor]
 Function = Callable[[Results, torch.Generator | None], Results]
+_HOLDERS: WeakSet[Replayer] = WeakSet()
+CHANGED = (
+    "The model no longer gives what it gave earlier in this fit, so recent steps may have used its old form. "
+    "Keep what changes in an attribute of an nn.Module, where it is seen at once."
+)
 
 
 @dataclass
@@ -29,7 +39,7 @@ class Entry:
     calls: int = 0
     program: Program | None = None
     names: Sequence[Any] = ()
-    recorded_at: Sequence[Tensor] = ()
+    recorded_at: Results = field(default_factory=dict)  # its inputs, until a check on others has passed
     credit: int = 0  # replays until the next check
     refusal: str = ""  # why it is not replayed
 
@@ -105,33 +115,38 @@ class Replayer:
     def _record(
         self, entry: Entry, function: Function, inputs: Results, random: torch.Generator | None
     ) -> None:
-        own = _fresh(inputs)
+        own, room = _fresh(inputs), min(MOST_BYTES, memory.available() // 4)
         try:
-            tape = Tape([*own.values(), *self._state], random, MOST_BYTES)
+            tape = Tape([*own.values(), *self._state], random, room)
             given = [tape.view(tensor) for tensor in own.values()]
             with tape, Exports(tape) if self._state else nullcontext():
                 results = function(own, random)
             if tape.refusal:
                 raise tape.refusal
             entry.program = Program(tape, given, [tape.view(x) for x in results.values()], self._scratch)
-            entry.names, entry.recorded_at = list(results), list(_fresh(inputs).values())
+            entry.names, entry.recorded_at = list(results), _fresh(inputs)
         except Exception as error:  # it has just run without the tape, so the fault is not the function's
             entry.refusal = repr(error)
-        if self.nbytes > MOST_BYTES:
+        _HOLDERS.add(self)
+        if sum(holder.nbytes for holder in _HOLDERS) > room:  # such as those of finished fits
+            for other in set(_HOLDERS) - {self}:
+                other._forget()
+        if self.nbytes > room:
             self._forget()
             self._reluctance *= 2
 
     def _check(self, entry: Entry, inputs: Results, random: torch.Generator | None, results: Results) -> None:
         assert entry.program
         try:
-            replayed = entry.program(inputs.values(), random)
-            agrees = list(results) == entry.names and all(map(_same, replayed, results.values()))
+            replayed = dict(zip(entry.names, entry.program(inputs.values(), random), strict=True))
         except (RuntimeError, IndexError):
-            agrees = False
-        if not agrees:
+            return  # as ever, the function answers for such inputs; the next ones will tell
+        if not _same(replayed, results):
+            if not entry.recorded_at and not _same(replayed, results, rtol=1e-4):
+                warnings.warn(CHANGED, stacklevel=2)
             entry.program, entry.refusal = None, "A replay disagreed."
-        elif not (entry.recorded_at and all(map(_same, inputs.values(), entry.recorded_at))):
-            entry.credit, entry.recorded_at = CHECK_EVERY, ()
+        elif not _same(inputs, entry.recorded_at):
+            entry.credit, entry.recorded_at = CHECK_EVERY, {}
 
     def _forget(self) -> None:
         self.entries, self._scratch = {}, {}
@@ -142,5 +157,8 @@ def _fresh(tensors: Results) -> Results:
     return {k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
 
 
-def _same(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+def _same(first: Results, second: Results, rtol: float = 0.0) -> bool:
+    return first.keys() == second.keys() and all(
+        value.shape == second[name].shape and value.allclose(second[name], rtol, 0.0, equal_nan=True)
+        for name, value in first.items()
+    )
