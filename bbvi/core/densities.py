@@ -124,17 +124,24 @@ def _generalized_pareto(distribution: GeneralizedPareto, value: Tensor) -> Tenso
 
 def _mixture(distribution: MixtureSameFamily, value: Tensor) -> Tensor:
     """torch's lets a component count outside its own support."""
-    components, events = distribution.component_distribution, len(distribution.event_shape)
-    padded = value.unsqueeze(-1 - events)
-    possible, edges = components_at(distribution, value)
-    if edges:  # a component is asked only about a value of its own, so that its gradient is finite
-        with torch.no_grad():
-            own = _possible_value(components)
-        terms = log_prob(components, padded.where(possible[(..., *[None] * events)], own))
-        terms = terms.where(possible, -math.inf)
-    else:
-        terms = log_prob(components, padded)
+    terms = component_log_probs(distribution.component_distribution, value)
     return (terms + distribution.mixture_distribution.logits).logsumexp(-1)
+
+
+def component_log_probs(components: Any, value: Tensor) -> Tensor:
+    """Each value's log density under each distribution on the last batch axis of ``components``."""
+    events = len(components.event_shape)
+    padded = value.unsqueeze(-1 - events)
+    possible, edges = components_at(components, value)
+    if not edges:
+        return log_prob(components, padded)
+    with (
+        torch.no_grad()
+    ):  # a component is asked only about a value of its own, so that its gradient is finite
+        own = _possible_value(components)
+    return log_prob(components, padded.where(possible[(..., *[None] * events)], own)).where(
+        possible, -math.inf
+    )
 
 
 def _independent(distribution: Independent, value: Tensor) -> Tensor:

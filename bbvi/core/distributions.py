@@ -28,7 +28,11 @@ class Increasing(constraints.Constraint):
 
 
 class Flat(Distribution):
-    """The improper prior that is constant on ``support``; ``shape`` is that of the whole latent."""
+    """The improper prior that is constant on ``support``; ``shape`` is that of the whole latent.
+
+    >>> Flat(torch.distributions.constraints.positive, 3).log_prob(torch.ones(3))
+    tensor([0., 0., 0.])
+    """
 
     def __init__(self, support: constraints.Constraint = constraints.real, shape: Sequence[int] | int = ()):
         size = torch.Size([shape] if isinstance(shape, int) else shape)

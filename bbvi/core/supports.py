@@ -59,7 +59,7 @@ def support_at(distribution: Any, value: Tensor) -> Support:
         value = ComposeTransform(distribution.transforms).inv(value)
         distribution, edges = elementary(distribution.base_dist), [value]
     if isinstance(distribution, MixtureSameFamily):
-        possible, own = components_at(distribution, value)
+        possible, own = components_at(distribution.component_distribution, value)
         return Support(possible.any(-1), own + edges)
     support = stated_support(distribution)
     if support is None:
@@ -68,11 +68,11 @@ def support_at(distribution: Any, value: Tensor) -> Support:
     return Support(support.check(value), [] if support is constraints.real else edges)
 
 
-def components_at(mixture: MixtureSameFamily, value: Tensor) -> Support:
+def components_at(components: Distribution, value: Tensor) -> Support:
     """Which components can give each value, on a last axis (of length 1 if they share their support)."""
-    padded = value.unsqueeze(-1 - len(mixture.event_shape))
-    possible, edges = support_at(mixture.component_distribution, padded)
-    axes = max(padded.dim() - len(mixture.event_shape), len(mixture.batch_shape) + 1 if edges else 0)
+    padded = value.unsqueeze(-1 - len(components.event_shape))
+    possible, edges = support_at(components, padded)
+    axes = max(padded.dim() - len(components.event_shape), len(components.batch_shape) if edges else 0)
     return Support(possible.flatten(axes).all(-1) if possible.dim() > axes else possible, edges)
 
 
