@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bbvi.training.fitting import fit, fit_density
     from bbvi.training.load import load
     from bbvi.training.module import ELBOModule
+    from bbvi.training.prior import prior_predictive
 
 __all__ = [
     "ELBOModule",
@@ -25,6 +26,7 @@ __all__ = [
     "fit_density",
     "load",
     "models",
+    "prior_predictive",
 ]
 
 # Names resolve on first use, so that the command line can answer before torch is imported.
@@ -37,6 +39,7 @@ _HOMES = {
     "fit": "bbvi.training.fitting",
     "fit_density": "bbvi.training.fitting",
     "load": "bbvi.training.load",
+    "prior_predictive": "bbvi.training.prior",
 }
 
 

@@ -15,6 +15,8 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.figures import Figure
 
+ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
+
 
 class Scene(NamedTuple):
     """Some rows, with the draws and the callable that give the distribution of their observations."""
@@ -22,6 +24,7 @@ class Scene(NamedTuple):
     model: Callable[[Latent, Batch], Any]
     draws: Values
     batch: Batch
+    fresh: bool = False  # locals are drawn from their priors, whatever the draws hold
 
 
 class Presenter:
@@ -48,12 +51,28 @@ class Presenter:
         draws, weights = approximation.weighted()
         return self.report(draws), weights
 
+    def places(self) -> Values:
+        """For each latent that is a process along one axis, the times or places of its elements."""
+        return {}
+
+    def derive(self, approximation: Approximation, data: Dataset) -> Approximation:
+        """The finished fit with whatever else the model reports for each draw."""
+        return approximation
+
     def remember(self, approximation: Approximation, data: Dataset) -> None:
         """Add to what was learned whatever predicting other rows needs of the finished fit and its rows."""
 
     def for_new_rows(self, draws: Values, data: Dataset) -> Values:
         """The draws as these rows need them, with an effect for each unseen group."""
         return draws
+
+    def response(self, latent: Latent, batch: Batch) -> Any:
+        """The distribution of new observations, which is usually the one that was fitted."""
+        return self(latent, batch)  # type: ignore[operator]
+
+    def scene(self, approximation: Approximation, draws: Values, data: Dataset, count: int) -> Scene:
+        """What gives the responses of all these rows, under each of ``count`` draws."""
+        return Scene(self.response, self.for_new_rows(draws, data), data.whole(), fresh=True)
 
     def without_groups(self, table: Table) -> Table:
         """New rows, marked so that every group effect is zero for them; they may lack those columns."""

@@ -5,17 +5,19 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, constraints
+from torch.distributions import Categorical, Distribution, constraints
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from bbvi import memory
 from bbvi.core.densities import sample
 from bbvi.core.latent import Given, Latent, Values
+from bbvi.core.presenter import Scene
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.torch_state import scope, seeded
 
@@ -25,6 +27,8 @@ FEWEST_DRAWS, MOST_DRAWS = 100, 2000
 TOTAL_CELLS = 2**24  # draws × rows for a whole table, as long as that leaves the fewest draws
 CHUNK_CELLS = 2**20  # draws × observed cells in a run of rows
 BLOCK_CELLS = 2**22  # of the largest tensor, over the draws that are evaluated together
+LACKING = NotImplementedError, AttributeError  # from a distribution without a mean, say
+NOISE_STREAM = 1  # keeps the observations' noise apart from draws of the latents under the same seed
 INTERVAL = {"q05": 0.05, "q95": 0.95}
 
 
@@ -84,6 +88,39 @@ def simulate(
         return each_draw(one, draws, (torch.arange(count) + 0.5) / count)
 
 
+def outcomes(scene: Scene, kind: Literal["mean", "sample"], count: int, seed: int = 0) -> Tensor | None:
+    """(count, rows, ...): the `outcome` under each draw."""
+    rows, handle = scene.batch.size, Fresh if scene.fresh else Given
+
+    def one(draw: Values, _: Tensor) -> Values:
+        value = outcome(scene.model(handle(draw, rows), scene.batch), kind, rows)
+        return {} if value is None else {kind: value}
+
+    with seeded(seed, NOISE_STREAM):
+        return each_draw(one, scene.draws, torch.arange(count)).get(kind)
+
+
+def outcome(distribution: Any, kind: Literal["mean", "sample"], rows: int) -> Tensor | None:
+    """Each row's mean (a class's probabilities) or one new observation, if the distribution has that."""
+    distribution = _for_each_row(distribution, rows)
+    try:
+        if kind == "sample":
+            value = sample(distribution)
+        else:
+            value = distribution.probs if isinstance(distribution, Categorical) else distribution.mean
+    except LACKING:
+        return None
+    return value.to(torch.get_default_dtype()).expand(rows, *value.shape[1:])
+
+
+class Fresh(Given):
+    """Draws every local from its prior."""
+
+    def local(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
+        self.values.pop(name, None)
+        return super().local(name, prior)
+
+
 @torch.no_grad()
 def each_draw(function: Callable[..., Values], *draws: Values | Tensor) -> Values:
     """``function`` of each draw, stacked. It is vectorised over blocks of draws if it can be."""
@@ -92,9 +129,14 @@ def each_draw(function: Callable[..., Values], *draws: Values | Tensor) -> Value
         return tree_map(lambda value: value[index], draws)
 
     with Largest() as largest:
-        if not function(*at(0)):
+        if not (first := function(*at(0))):
             return {}
     count, step = len(tree_leaves(draws)[0]), max(1, BLOCK_CELLS // largest.cells)
+    needed = 2 * count * sum(value.numel() * value.element_size() for value in first.values())
+    if needed > 8 * BLOCK_CELLS:
+        memory.require(
+            needed, f"A result of {count:,} draws", "Ask for fewer draws, or fewer rows at a time."
+        )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)  # under vmap some samplers fail, and some only warn
@@ -122,26 +164,29 @@ class Largest(TorchFunctionMode):
         return result
 
 
+def _for_each_row(distribution: Any, rows: int) -> Any:
+    with suppress(*LACKING):
+        if (shape := distribution.batch_shape)[:1] != (rows,):  # the same for every row
+            return distribution.expand((rows, *shape[shape[:1] == (1,) :]))
+    return distribution
+
+
 def _outcomes(distribution: Any, rows: int, quantile: Tensor | None) -> Values:
-    lacking = NotImplementedError, AttributeError
+    distribution = _for_each_row(distribution, rows)
     found: Values = {}
-    with suppress(*lacking):
-        if distribution.batch_shape[:1] != (rows,):  # the same for every row
-            shape = distribution.batch_shape
-            distribution = distribution.expand((rows, *shape[shape[:1] == (1,) :]))
     if isinstance(distribution, Categorical):
         if quantile is not None:
             return {"probabilities": distribution.probs}
     else:
-        with suppress(*lacking):
+        with suppress(*LACKING):
             found["mean"] = distribution.mean
     if quantile is not None:
-        with suppress(*lacking):
+        with suppress(*LACKING):
             if distribution.support is constraints.boolean and found:
                 return found
-        with suppress(*lacking):
+        with suppress(*LACKING):
             return found | {"sample": distribution.icdf(quantile)}
-    with suppress(*lacking):
+    with suppress(*LACKING):
         found["sample"] = sample(distribution).to(torch.get_default_dtype())
     return found
 

@@ -17,6 +17,8 @@ from bbvi.core.observations import observe
 from bbvi.data.dataset import Batch
 from bbvi.torch_state import generator, seeded
 
+UNLIKE_DRAWS = 64  # among which to find two that differ in every latent
+
 
 class Scoring(Given):
     """Keeps each prior, the sum of the factors, and each row's log likelihood.
@@ -62,6 +64,12 @@ class Scoring(Given):
             return prior.sample()
         shape = transform.inverse_shape(prior.batch_shape + prior.event_shape)
         return transform(self.spread * torch.randn(shape, generator=generator(len(self.values))))
+
+
+def unlike_draws(draws: Values) -> tuple[Values, Values]:
+    """The first draw, and for each latent the value that differs from it in the most elements."""
+    furthest = {k: v[(v != v[0]).reshape(len(v), -1).sum(1).argmax()] for k, v in draws.items()}
+    return {name: value[0] for name, value in draws.items()}, furthest
 
 
 def by_row(joint: Any, values: Tensor | None) -> Any:

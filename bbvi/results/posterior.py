@@ -15,9 +15,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
+from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
+from bbvi.core.presenter import ROW
 from bbvi.core.summary import summarise
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
@@ -27,6 +30,7 @@ from bbvi.inference import Result
 from bbvi.models.scoring import evaluating
 from bbvi.results.encoded import EncoderMethods
 from bbvi.results.export.names import index_columns
+from bbvi.results.predictive import responses
 from bbvi.settings import is_open
 from bbvi.torch_state import derived_seed, scope, seeded
 
@@ -37,7 +41,7 @@ class Posterior(EncoderMethods):
     """Draws, summaries, predictions and the verdict on them."""
 
     def __init__(self, model: Model, result: Result, data: Dataset | None = None, seed: int = 0) -> None:
-        self.model, self.approximation, self.data = model, result.approximation, data
+        self.model, self._fitted, self.data = model, result.approximation, data
         self.elbo, self.elbo_se, self.log_evidence = result.elbo, result.elbo_se, result.log_evidence
         self.khat, self.converged, self.reliable = result.khat, result.converged, result.reliable
         self.advice, self.metrics = result.advice, result.metrics
@@ -50,10 +54,8 @@ class Posterior(EncoderMethods):
 
     def __repr__(self) -> str:
         words = {True: "yes", False: "NO", None: "not judged"}
-        rows = "" if self.data is None else f" on {len(self.data):,} of {len(self.data.table):,} rows"
-        error = f" ± {self.elbo_se:,.2f}" if (self.elbo_se or 0) >= 0.005 else ""
         lines = [
-            f"Posterior of {getattr(self.model, 'name', 'custom')}{rows}: ELBO {self.elbo:,.2f}{error}",
+            self._headline,
             f"Converged: {words[self.converged]}. Reliable: {words[self.reliable]}.",
             *self.advice,
         ]
@@ -63,6 +65,27 @@ class Posterior(EncoderMethods):
         if len(table) > SHOWN_LINES:
             lines.append(f"summary() has {len(table) - SHOWN_LINES:,} more.")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        from bbvi.results.report import page
+
+        return page.card(self._headline, self, self._summary)
+
+    @property
+    def _headline(self) -> str:
+        rows = "" if self.data is None else f" on {len(self.data):,} of {len(self.data.table):,} rows"
+        error = f" ± {self.elbo_se:,.2f}" if (self.elbo_se or 0) >= 0.005 else ""
+        return f"Posterior of {getattr(self.model, 'name', 'custom')}{rows}: ELBO {self.elbo:,.2f}{error}"
+
+    @cached_property
+    def approximation(self) -> Approximation:  # type: ignore[override]
+        """The fitted q, with the model's derived quantities."""
+        with scope(self.model.dtype):
+            return (
+                self._fitted
+                if self.fitted_rows is None
+                else self.model.derive(self._fitted, self.fitted_rows)
+            )
 
     @cached_property
     def notes(self) -> list[str]:
@@ -74,7 +97,7 @@ class Posterior(EncoderMethods):
 
     def sample(self, n: int, seed: int | None = None) -> Values:
         """``n`` draws of each latent in the data's units. Calls differ unless they share a seed."""
-        n = _whole("n", n, least=1)
+        n = check_whole("n", n, least=1)
         with scope(self.model.dtype):
             draws = self.model.report(self.approximation.sample(n, self._stream(seed)))
             return draws | {name: value.expand(n, *value.shape) for name, value in self._points.items()}
@@ -86,14 +109,14 @@ class Posterior(EncoderMethods):
         rows = "" if self.data is None else fingerprint(next(self.data.table.chunks()))
         digest = hashlib.sha256(repr((self._seed, float(self.elbo), rows)).encode())
         with scope(self.model.dtype):
-            for value in self.approximation.sample(1, 0).values():
+            for value in self._fitted.sample(1, 0).values():
                 digest.update(value.double().numpy().tobytes())
         return int.from_bytes(digest.digest()[:8], "big")
 
     def _stream(self, seed: int | None) -> int:
         """The seed of one call. It is taken inside `scope`, whose lock keeps threads' calls apart."""
         if seed is not None:
-            return derived_seed(self.identity, 0, _whole("seed", seed, least=0))
+            return derived_seed(self.identity, 0, check_whole("seed", seed, least=0))
         self._calls += 1
         return derived_seed(self.identity, self._calls)
 
@@ -109,7 +132,7 @@ class Posterior(EncoderMethods):
 
     @property
     def coords(self) -> dict[str, list[Any]]:
-        return self.model.coords()
+        return {axis: labels for axis, labels in self.model.coords().items() if axis != ROW}
 
     def summary(self) -> pd.DataFrame:
         """``parameter, mean, sd, q05, q50, q95``: the content of ``summary.csv``."""
@@ -118,7 +141,9 @@ class Posterior(EncoderMethods):
     @cached_property
     def _summary(self) -> pd.DataFrame:
         with scope(self.model.dtype), seeded(0):
-            return summarise(*self.model.summarised(self.approximation), self.model.dims(), self.coords)
+            return summarise(
+                *self.model.summarised(self.approximation), self.model.dims(), self.model.coords()
+            )
 
     def to_arviz(self, store_data: bool | None = None) -> Any:
         """The content of ``posterior.nc``: an `InferenceData` under ArviZ 0.x, and else a `DataTree`.
@@ -138,6 +163,46 @@ class Posterior(EncoderMethods):
         frame.attrs["notes"] = list(rows.table.notes)
         return frame if rows.table.index is None else frame.set_axis(rows.table.index)
 
+    def expected(
+        self, data: Any = None, n: int = 1000, groups: bool = True, *, seed: int = 0, **reading: Any
+    ) -> Tensor:
+        """Draws of each row's mean response, (n, rows, ...); for a class, its probabilities.
+
+        Calls with the same ``n`` and ``seed`` share their draws of the latents, which are those of `sample`.
+        So the difference of two calls is the posterior of a contrast.
+
+        Args:
+            data: any rows, by default the training rows. One that cannot be used gets NaN.
+            n: the number of draws.
+            groups: if false, every group effect of a regression is zero.
+            seed: picks the draws.
+            reading: the reading options, as for `fit`.
+        """
+        return self._responses("mean", data, n, groups, seed, reading)
+
+    def sample_predictive(
+        self, data: Any = None, n: int = 1000, groups: bool = True, *, seed: int | None = None, **reading: Any
+    ) -> Tensor:
+        """New observations, (n, rows, ...): a whole copy of the data for each draw of the latents.
+
+        The arguments are those of `expected`, but calls differ unless they share a seed.
+        """
+        return self._responses("sample", data, n, groups, seed, reading)
+
+    def _responses(
+        self, kind: Any, data: Any, n: int, groups: bool, seed: int | None, reading: Any
+    ) -> Tensor:
+        if not isinstance(groups, bool):
+            raise InputError(f"groups must be True or False, not {groups!r}.")
+        if data is None and (self.data is None or not groups):
+            raise InputError("Give the rows: data=..., as for predict.")
+        n, rows = (
+            check_whole("n", n, least=1),
+            self.data if data is None else self.new_rows(data, groups, **reading),
+        )
+        with self.predicting():
+            return responses(self.model, self.approximation, rows, kind, n, self._stream(seed))  # type: ignore[arg-type]
+
     @cached_property
     def learned(self) -> dict[str, Any]:
         """All that the model keeps of its training rows, for predicting others."""
@@ -147,17 +212,19 @@ class Posterior(EncoderMethods):
         return self.model.learned
 
     @contextmanager
-    def _predicting(self) -> Iterator[None]:
+    def predicting(self) -> Iterator[None]:
+        """Where the fitted model is run."""
         with scope(self.model.dtype), evaluating(self.model):
             self.model.learned = self.learned
             yield
 
-    def new_rows(self, data: Any, **reading: Any) -> Dataset:
+    def new_rows(self, data: Any, groups: bool = True, /, **reading: Any) -> Dataset:
         """``data`` under the training rows' columns, scaling and levels."""
         if isinstance(data, Mapping) and data and all(map(np.isscalar, data.values())):  # one row
             data = {name: [value] for name, value in data.items()}
         table = self.model.read(data, **{**self.reading, **reading})
-        rows = Dataset(replace(self.model.select(table, training=False), index=table.index), self.model)
+        selected = self.model.select(table if groups else self.model.without_groups(table), training=False)
+        rows = Dataset(replace(selected, index=table.index), self.model)
         for note in rows.table.notes[len(table.notes) :]:  # what the model found, such as unseen groups
             logging.getLogger("bbvi").warning("%s", note)
         if not len(rows):
@@ -183,11 +250,11 @@ class Posterior(EncoderMethods):
     def _frames(self, data: Dataset) -> Iterator[pd.DataFrame]:
         """A line for each row of the table, empty where it could not be used, in consecutive pieces."""
         # A copy cannot go back to the training data for more draws, so it predicts as a loaded run does.
-        with self._predicting():
+        with self.predicting():
             chunks = self.model.predict(copy.copy(self.approximation), data)
         done = written = 0
         while done < len(data):
-            with self._predicting(), seeded(done):
+            with self.predicting(), seeded(done):
                 frame = pd.DataFrame(next(chunks))
             frame.index = data.positions(slice(done, done + len(frame)))
             done += len(frame)
@@ -205,7 +272,7 @@ def check_store_data(value: Any) -> bool | None:
     return None if is_open(value) else value
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def check_whole(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)

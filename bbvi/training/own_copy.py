@@ -10,7 +10,12 @@ from bbvi.errors import InputError
 from bbvi.models.custom.model import Custom
 from bbvi.training.reach import Reached
 
-MODEL_KEYWORDS = ("likelihood", "columns", "text")  # a model's, which `fit` takes as the command line does
+MODEL_KEYWORDS = (
+    "likelihood",
+    "columns",
+    "text",
+    "coords",
+)  # a model's, which `fit` takes as the command line does
 
 
 def own_copy(model: Any, observed: str | None, **keywords: Any) -> Model:
@@ -28,9 +33,9 @@ def _copy(model: Any, observed: str | None, keywords: dict[str, Any]) -> Model:
     if not callable(model):
         raise InputError(f"The model must be a callable (latent, batch) -> Distribution, not {model!r:.80}.")
     if not isinstance(model, Model):
-        if keywords:
-            raise InputError(f"{next(iter(keywords))} does not apply to a model of your own.")
-        return Custom(model, observed)
+        if name := min(keywords.keys() - {"coords"}, default=None):
+            raise InputError(f"{name} does not apply to a model of your own.")
+        return Custom(model, observed, **keywords)
     if observed is not None and model.arguments.get("target", "") is None:
         keywords["target"] = observed
     if keywords:

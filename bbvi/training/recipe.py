@@ -30,6 +30,7 @@ def describe_model(model: Model) -> dict[str, Any]:
         "name": name,
         "built_in": built_in,
         "observed": model.observed if isinstance(model, Custom) else None,
+        "coords": model.labels if isinstance(model, Custom) else {},
         "arguments": arguments,
         "code": code,
         "likelihood_columns": list(getattr(model, "extras", ())) if "likelihood" in code else [],
@@ -74,12 +75,15 @@ def require_code(needed: list[str], given: dict[str, Any]) -> None:
 
 
 def check_same_model(recipe: dict[str, Any], model: Model) -> None:
-    """Refuse a model other than the run's. The priors that it leaves open become the run's."""
+    """Refuse a model other than the run's. The priors and labels that it leaves open become the run's."""
     left_open = [name for name in model.open_priors if model.arguments[name] is None]
     if kept := {name: recipe["arguments"][name] for name in left_open if recipe["arguments"].get(name)}:
         model.arguments |= kept
         with scope(model.dtype):
             model.adopt(model.learned)
+    if isinstance(model, Custom) and not model.labels and recipe.get("coords"):
+        model.labels = recipe["coords"]
+        model.learned["coords"] = model.learned.get("coords", {}) | model.labels
     now = describe_model(model)
     before, after = ({"model": r["name"], "observed": r["observed"], **r["arguments"]} for r in (recipe, now))
     for description, values in ((recipe, before), (now, after)):

@@ -155,7 +155,7 @@ def test_what_leave_one_out_cannot_use_is_left_out_with_a_reason(run, monkeypatc
     monkeypatch.setattr(tree, "POINTWISE_CELLS", 1000)
     trees = {"too many rows": tree.build(run[0])}
     monkeypatch.undo()
-    trees["depend on each other"] = tree.build(bbvi.fit(lagged, {"y": Y}, observed="y"))
+    trees["enters other terms"] = tree.build(bbvi.fit(lagged, {"y": Y}, observed="y"))
     trees["point estimates"] = tree.build(bbvi.fit(GaussianMixture(1), {"y": Y}, inference="em"))
     trees["no term for each row"] = tree.build(bbvi.fit_density(lambda z: -z @ z, 2))
     for reason, data in trees.items():
@@ -199,3 +199,35 @@ def test_any_text_is_a_name_and_a_label(wanted):
     data = xr.Dataset(variables, {names("axis", wanted[0]): labels(wanted)})
     with xr.open_datatree(io.BytesIO(tree.as_bytes(xr.DataTree(data))), engine="h5netcdf") as read:
         assert len(read.data_vars) == len(wanted)
+
+
+SERIES = np.random.default_rng(0).normal(size=12).cumsum()
+WALK = np.minimum.outer(np.arange(1, 13), np.arange(1, 13)) / 25 + 4 * np.eye(12)
+
+
+def walk_of_steps(latent, batch):
+    return Normal(latent("steps", Normal(torch.zeros(12), 0.2)).cumsum(0), 2.0)
+
+
+def walk_of_locals(latent, batch):
+    return Normal(latent.local("steps", Normal(0.0, 0.2)).cumsum(0), 2.0)
+
+
+def walk_by_a_factor(latent, batch):
+    level = latent("level", bbvi.Flat(shape=12))
+    latent.factor("walk", Normal(0.0, 0.2).log_prob(level.diff(prepend=torch.zeros(1))))
+    return Normal(level + 0 * batch["y"].mean(), 2.0)
+
+
+def walk_summed_out(latent, batch):
+    first = latent("first", Normal(0.0, 0.2))
+    return torch.distributions.MultivariateNormal(first.expand(12), torch.tensor(WALK) - 0.04)
+
+
+@pytest.mark.parametrize("model", [walk_of_steps, walk_of_locals, walk_by_a_factor, walk_summed_out])
+def test_rows_that_are_independent_given_the_latents_can_be_left_out(model):
+    precision = np.linalg.inv(WALK)
+    own = precision.diagonal()
+    exact = stats.norm.logpdf(precision @ SERIES / own, 0, own**-0.5)
+    terms = bbvi.fit(model, {"y": SERIES}, observed="y").to_arviz().log_likelihood["y"].values
+    np.testing.assert_allclose(-np.log(np.exp(-terms).mean((0, 1))), exact, atol=0.03)

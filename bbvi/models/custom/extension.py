@@ -33,7 +33,7 @@ class Extending(Scoring):
         super().__init__(values, rows)
         self.inputs, self.extensible = inputs, extensible
 
-    def __call__(self, name: str, prior: Distribution, init: Any = None, **labels: Any) -> Tensor:
+    def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
         if name in self.inputs:
             self.values[name] = self.moved(elementary(prior), self.inputs[name], self.values[name])
         elif name in self.extensible:

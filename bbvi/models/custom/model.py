@@ -17,18 +17,19 @@ from torch.utils._pytree import tree_leaves
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
 from bbvi.core.model import Model
+from bbvi.core.presenter import Scene
 from bbvi.core.sites import Trace
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table, fold
 from bbvi.errors import InputError
+from bbvi.models.custom.derived import with_derived
 from bbvi.models.custom.gaps import columns_with_own_gaps
-from bbvi.models.custom.rows import rows_of
+from bbvi.models.custom.naming import Named, axes, checked_coords
+from bbvi.models.custom.rows import rows_of, scenes
 from bbvi.models.custom.transfer import Transfer, survey
 from bbvi.models.levels import Coder
-from bbvi.models.scoring import evaluating
-
-SURVEYED_DRAWS = 64  # among which to find two that differ in every latent
+from bbvi.models.scoring import UNLIKE_DRAWS, by_row, evaluating
 
 
 class Custom(Model):
@@ -36,19 +37,31 @@ class Custom(Model):
 
     name = "custom"
 
-    def __init__(self, model: Callable[..., Any], observed: str | None = None) -> None:
+    def __init__(self, model: Callable[..., Any], observed: str | None = None, coords: Any = None) -> None:
         super().__init__(model=model)
         self.function = model.to(self.dtype) if isinstance(model, nn.Module) else model
         self.observed = observed
+        self.labels = {} if coords is None else checked_coords(coords)
 
     def forward(self, latent: Latent, batch: Batch) -> Any:
-        return self.function(latent, batch)
+        return self.function(latent if isinstance(latent, Named) else Named(latent), batch)
 
     def starts(self, data: Batch, generator: torch.Generator) -> Iterator[Values]:
         return iter(self.function.starts(data, generator) if hasattr(self.function, "starts") else ())
 
     def conjugate(self) -> Any:
         return self.function.conjugate() if hasattr(self.function, "conjugate") else None
+
+    def prepare(self, table: Table) -> Table:
+        """Axes are measured on the rows that are fitted, and may be named after any column."""
+        selected = super().prepare(table)
+        if self.learned["dims"] or self.labels:
+            rows = Dataset(selected, self)
+            with evaluating(self):
+                self(handle := Named(Trace(len(rows), differentiable=False)), rows.whole())
+            fitted = table if rows.kept is None else table.take(rows.kept)
+            self.learned |= axes(handle, fitted, self.learned["columns"], self.labels)
+        return selected
 
     def learn(self, table: Table) -> dict[str, Any]:
         if not len(table):
@@ -58,10 +71,10 @@ class Custom(Model):
         complete = np.flatnonzero(self.usable(first))
         # A gap may break the model, and so may too few rows. A fault of its own is raised when it is fitted.
         for rows in (first.take(complete), table) if 0 < len(complete) < len(table) else (table,):
-            trace = Trace(len(rows), differentiable=False)
+            handle = Named(Trace(len(rows), differentiable=False))
             with suppress(RuntimeError, IndexError), warnings.catch_warnings(), _Held(self):
                 warnings.simplefilter("ignore")
-                self.function(trace, _Reading(rows, read))
+                self(handle, _Reading(rows, read))
                 break
         named = dict.fromkeys([self.observed] if self.observed else []) | read
         columns = [name for name in named if name not in table.constants] or list(table.columns)[:1]
@@ -71,9 +84,11 @@ class Custom(Model):
         return {
             "columns": columns,
             "levels": used.levels,
-            "gaps": columns_with_own_gaps(self.function, self.observed, sample, [*columns, *constants]),
+            "gaps": columns_with_own_gaps(self, self.observed, sample, [*columns, *constants]),
             "reads_observed": self.observed in read,
-            "locals": [site.name for site in trace.sites.values() if site.local],
+            "locals": handle.locals,
+            "recorded": handle.recorded,
+            "dims": handle.dims,
             "constants": {
                 k: torch.tensor(v) if isinstance(v, np.ndarray) else v for k, v in constants.items()
             },
@@ -81,14 +96,16 @@ class Custom(Model):
 
     def select(self, table: Table, *, training: bool) -> Table:
         names = self.learned["columns"]
-        absent = self.observed and fold(self.observed) not in map(fold, [*table.columns, *table.faults])
-        if not training and absent and self._features:
+        if not training and self._features and not self.finds_observed(table):
             names = self._features
         constants = {
             name: table.constants.get(name, kept) for name, kept in self.learned["constants"].items()
         }
         table = replace(table.select(names), constants=constants)
         return table if training else self._with_training_levels(table)
+
+    def finds_observed(self, table: Table) -> bool:
+        return fold(self.observed or "") in map(fold, [*table.columns, *table.faults])
 
     def usable(self, table: Table) -> np.ndarray:
         missing = [table.missing(name) for name in table.columns if name not in self.learned.get("gaps", ())]
@@ -98,7 +115,16 @@ class Custom(Model):
         return {name: _column(table, name) for name in table.columns}
 
     def coords(self) -> dict[str, list[Any]]:
-        return dict(self.levels)
+        return self.levels | self.learned.get("coords", {})
+
+    def dims(self) -> dict[str, list[str]]:
+        return self.learned.get("dims", {})
+
+    def places(self) -> Values:
+        return {name: at.flatten() for name, at in self.transfer.inputs.items() if at.numel() == len(at)}
+
+    def derive(self, approximation: Approximation, data: Dataset) -> Approximation:
+        return with_derived(self, approximation, data) if self.learned["recorded"] else approximation
 
     @property
     def transfer(self) -> Transfer:
@@ -106,7 +132,7 @@ class Custom(Model):
 
     def remember(self, approximation: Approximation, data: Dataset) -> None:
         with evaluating(self):
-            transfer = survey(self, approximation.sample(SURVEYED_DRAWS, 0), data)
+            transfer = survey(self, approximation.sample(UNLIKE_DRAWS, 0), data)
         choices = [self.learned["columns"], [] if transfer.joint else self._features]
         needed = transfer.inputs or not transfer.separable
         tables = [data.table.select(names) for names in choices if names and needed]
@@ -118,6 +144,13 @@ class Custom(Model):
 
     def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
         return rows_of(self, approximation, data)
+
+    def response(self, latent: Latent, batch: Batch) -> Any:
+        output = self(latent, batch)
+        return _AllRows(output, batch.get(self.observed or "")) if self.transfer.joint else output
+
+    def scene(self, approximation: Approximation, draws: Values, data: Dataset, count: int) -> Scene:
+        return next(scenes(self, approximation, draws, data, count))
 
     @property
     def _features(self) -> list[str]:
@@ -145,6 +178,20 @@ class Custom(Model):
                     f"Column {name!r} has a level in row {row} not seen in training: {known[:10]}."
                 )
         return replace(table, columns=columns, levels={k: v for k, v in self.levels.items() if k in columns})
+
+
+class _AllRows:
+    """A distribution over all the rows. It is sampled whole, and a row's mean is that given the others."""
+
+    def __init__(self, joint: Any, values: Tensor | None) -> None:
+        self.joint, self.values = joint, values
+
+    def sample(self) -> Tensor:
+        return self.joint.sample()
+
+    @property
+    def mean(self) -> Tensor:
+        return by_row(self.joint, self.values).mean
 
 
 class _Held(TorchFunctionMode):

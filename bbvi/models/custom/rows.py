@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
@@ -38,7 +39,7 @@ COUPLED = (
 def rows_of(model: Custom, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
     """Locals are inferred afresh from each row's observation, or follow their prior if there is none."""
     draws = approximation.sample(draws_for(len(data)), 0)
-    for scene in scenes(model, approximation, draws, data, marginal=True):
+    for scene in scenes(model, approximation, draws, data):
         with evaluating(model), Largest() as largest:
             scene.model(latent := Scoring(_first(scene.draws), scene.batch.size), scene.batch)
         own = {name: scene.draws[name] for name in latent.locals if name in scene.draws}
@@ -54,42 +55,48 @@ def rows_of(model: Custom, approximation: Approximation, data: Dataset) -> Itera
 
 
 def scenes(
-    model: Custom, approximation: Approximation, draws: Values, data: Dataset, *, marginal: bool = False
+    model: Custom, approximation: Approximation, draws: Values, data: Dataset, count: int | None = None
 ) -> Iterator[Scene]:
     """The training rows as they were fitted, or any rows that are independent given the latents.
 
-    If only each row's ``marginal`` matters, fewer draws may do, and two runs need not share a new latent.
+    With a ``count``, one scene holds all the rows and all the draws. Without, only each row's margin
+    matters: fewer draws may do, and two runs of rows need not share a new latent.
     """
-    transfer, names = model.transfer, model.learned["locals"]
-    shared = {name: value for name, value in draws.items() if name not in names}
+    transfer, names, together = model.transfer, model.learned["locals"], count is not None
+    shared = {k: v for k, v in draws.items() if k not in (*names, *model.learned.get("recorded", ()))}
     with evaluating(model):
         separable = transfer.holds_for(model, _first(shared), data)
     if (transfer.inputs or not separable) and model.was_fitted_to(data.table):
-        yield Scene(partial(_each_row, model, model), draws, data.whole())
+        yield Scene(model.response if together else partial(_each_row, model, model), draws, data.whole())
         return
     if not separable:
         raise InputError(COUPLED)
 
     anchored = transfer.anchored(model)
     infers = bool(names) and (model.observed is None or model.observed in data.table.columns)
-    most = INFERRED_DRAWS if infers else draws_for(PROCESS_ROWS**2) if transfer.inputs else None
-    shared = {name: value[: most if marginal else None] for name, value in shared.items()}
-    count = next((len(value) for value in (*shared.values(), *draws.values())), INFERRED_DRAWS)
+    if count is None:
+        most = (
+            INFERRED_DRAWS
+            if infers
+            else draws_for(min(len(data), PROCESS_ROWS) ** 2 if transfer.inputs else len(data))
+        )
+        count = min([most, *map(len, draws.values())])
+    drawn = max(count, INFERRED_DRAWS) if infers else count  # the locals' chains learn from each other
+    shared = {name: value[torch.arange(drawn) % count] for name, value in shared.items()}
     width = max([1, *(value[0].numel() for value in data.batch(slice(0, 1)).values() if _is_column(value))])
-    size = max(2, CHUNK_CELLS // (count * width))
-    if transfer.inputs or transfer.extensible:
-        size = min(size, PROCESS_ROWS) if marginal and transfer.inputs else size if marginal else len(data)
+    size = min(max(2, CHUNK_CELLS // (drawn * width)), PROCESS_ROWS if transfer.inputs else len(data))
     joint = None
-    for batch in data.chunks(size, sharded=False):
+    for batch in data.chunks(len(data) if together else size, sharded=False):
         with evaluating(model):
             transfer.check(model, _first(shared), batch)
         known = transfer.extended(model, shared, batch)
         if infers and isinstance(approximation, Encoded):
-            known = approximation.local_draws(data, batch, known, count) | known
+            known = approximation.local_draws(data, batch, known, drawn) | known
         elif infers:
             joint = joint or Joint(anchored, data)
-            known = conditional_locals(joint, known, batch, count, generator(0)) | known
-        yield Scene(partial(_each_row, model, anchored), known, batch)
+            random = generator(int(torch.randint(2**62, ())) if together else 0)
+            known = conditional_locals(joint, known, batch, drawn, random) | known
+        yield Scene(partial(_each_row, model, anchored), {k: v[:count] for k, v in known.items()}, batch)
 
 
 def _each_row(model: Custom, function: Any, latent: Latent, batch: Batch) -> Any:

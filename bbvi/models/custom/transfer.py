@@ -25,7 +25,7 @@ from bbvi.errors import InputError
 from bbvi.models.custom.anchored import Anchored, Reduction
 from bbvi.models.custom.extension import Extending, inputs_of
 from bbvi.models.predictive import each_draw
-from bbvi.models.scoring import agree
+from bbvi.models.scoring import agree, unlike_draws
 
 TRIAL_ROWS = 1024
 
@@ -88,8 +88,7 @@ class Transfer:
 
 def survey(model: Model, draws: Values, data: Dataset) -> Transfer:
     """From the training rows, and some draws of the posterior."""
-    first = {name: value[0] for name, value in draws.items()}
-    unlike = {k: v[(v != v[0]).reshape(len(v), -1).sum(1).argmax()] for k, v in draws.items()}
+    first, unlike = unlike_draws(draws)
     batch, half = data.whole(), next(_parts(len(data)))
     whole = _Trial(model, transfer := Transfer(), first, batch)
     joint = whole.output is not None and not observe(whole.output, batch, model.observed).dim()
@@ -101,10 +100,10 @@ def survey(model: Model, draws: Values, data: Dataset) -> Transfer:
             whole = _Trial(model, transfer, first, batch) if transfer.inputs else whole
             transfer.statistics = _statistics(whole, again, whole.on(data.batch(half), half))
     except Exception:  # the user's code needs all its rows
-        return Transfer(separable=False, joint=joint)
+        return Transfer(separable=False, joint=joint, inputs=transfer.inputs)
     agreements = list(whole.agreements(data))
     if not agreements[0] or False in agreements:
-        return Transfer(separable=False, joint=joint)
+        return Transfer(separable=False, joint=joint, inputs=transfer.inputs)
     for number, (value, *_) in transfer.statistics.items():
         if whole.reductions[number].name in ("max", "amax") and not value.dim() and not whole.has_factor:
             _let_grow(transfer, number, whole, data.batch(half), half)
@@ -202,7 +201,7 @@ def _description(output: Any, batch: Batch, observed: Any) -> list[Tensor]:
     """Each row's mean, variance and log density, as far as the distribution and the rows have them."""
     found = []
     for name in ("mean", "variance", "logits"):
-        with suppress(NotImplementedError, AttributeError):
+        with suppress(NotImplementedError, AttributeError, RuntimeError):
             found.append(torch.as_tensor(getattr(output, name)))
     if observed in batch:
         found.append(log_prob(output, batch[observed].to(torch.get_default_dtype())))

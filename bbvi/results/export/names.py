@@ -37,6 +37,8 @@ def text(value: Any) -> str:
 def labels(values: Sequence[Any]) -> np.ndarray:
     if all(isinstance(value, int | np.integer) for value in values):
         return np.array(values, np.int64)
+    if all(isinstance(value, float | np.floating) for value in values):
+        return np.array(values, np.float64)
     return np.array([text(value) for value in values], object)
 
 

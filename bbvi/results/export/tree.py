@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import logging
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,33 +21,38 @@ from bbvi.amortized.encoded import Encoded
 from bbvi.core.approximation import Pool
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
+from bbvi.core.presenter import ROW, Scene
 from bbvi.core.summary import split_label
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
 from bbvi.inference import FIGURES
+from bbvi.models.predictive import outcomes
 from bbvi.results.export.names import Names, index_columns, labels, text
 from bbvi.results.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood
-from bbvi.torch_state import scope, seeded
+from bbvi.results.prior import draw_prior
+from bbvi.torch_state import seeded
 
 if TYPE_CHECKING:
     from bbvi.results.posterior import Posterior
 
 FILE, OBSERVED = "posterior.nc", "observed_data"
+PRIVATE = (OBSERVED, "posterior_predictive")  # a copy under a row's own locals lies close to the row
 CHAINS = 4  # ArviZ expects several; these are one set of shuffled draws, cut in four
 FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS = 400, 1000, 2000
 POSTERIOR_CELLS = 2**22
 POINTWISE_CELLS = 10**7  # draws × rows
+SIMULATED_CELLS = 2**20  # draws × values, in each group that is simulated
+PRIOR_DRAWS, FEWEST_SIMULATED = 200, 20
 USUAL_WIDTH = 4  # rows of more observed cells count as several
 OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
 CODED_ROWS = 8
-ROW = "<row>"  # the axis of the data's rows, apart from any that a model calls "row"
 SAMPLES = ("<chain>", "<draw>")
 
 
 def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
     """The same posterior always gives the same draws, which are independent of any other's."""
     model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
-    with scope(model.dtype), seeded(posterior.identity), torch.no_grad():
+    with posterior.predicting(), seeded(posterior.identity):
         source = Pool(*(model.summarised(fitted) if _abridged(model) else fitted.weighted()))
         draws = source.sample(_draw_count(source, len(data) if data else 0), posterior.identity)
         groups = _Groups(model, data)
@@ -55,12 +62,11 @@ def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
                 groups.add_codes(fitted, data)
             if holds_data(posterior, store_data):
                 groups.add_observations(data)
+                groups.attempt("posterior_predictive", groups.add_copies, draws, data, posterior.identity)
             elif model.observed:
                 groups.notes["no_observed_data"] = "Left out; store_data=true keeps it."
-        try:
-            groups.add_log_likelihood(draws, data)
-        except UnavailableError as reason:
-            groups.notes["no_log_likelihood"] = f"Left out: {reason}."
+            groups.attempt("prior", groups.add_prior, draws, data)
+        groups.attempt("log_likelihood", groups.add_log_likelihood, draws, data)
     figures = {name: getattr(posterior, name) for name in FIGURES}
     attributes: dict[str, Any] = {"inference_library": "bbvi", **groups.notes}
     attributes |= {k: int(v) if isinstance(v, bool) else v for k, v in figures.items() if v is not None}
@@ -87,7 +93,7 @@ def restored(posterior: Posterior, store_data: bool | None = None) -> xr.DataTre
     if (tree := _stored(posterior)) is None:
         tree = build(posterior, store_data)
     if store_data is False:
-        return tree.drop_nodes(OBSERVED, errors="ignore")
+        return tree.drop_nodes(PRIVATE, errors="ignore")
     if store_data and posterior.data is None and OBSERVED not in tree:
         raise InputError("This run did not store its observed values; fit it with store_data=true.")
     return tree
@@ -121,6 +127,13 @@ def _width(model: Model, data: Dataset) -> int:
     return data.batch(slice(0, 1))[model.observed].numel() if model.observed else 1
 
 
+def _affordable(count: int, cells: int) -> int:
+    """How many of ``count`` draws, of so many cells each, a simulated group may have."""
+    if (most := SIMULATED_CELLS // cells // CHAINS * CHAINS) < FEWEST_SIMULATED:
+        raise UnavailableError("there are too many rows or latents")
+    return min(count, most)
+
+
 def _is_point(draws: Values) -> bool:
     return all((value == value[0]).all() for value in draws.values())
 
@@ -144,6 +157,7 @@ class _Groups:
         self.dims, self.coords = dict(model.dims()), dict(model.coords())
         self.variables: dict[str, dict[str, tuple[list[str], np.ndarray]]] = defaultdict(dict, posterior={})
         self.notes: dict[str, str] = {}
+        self.observed_axes = [ROW]
         self.index: dict[str, Any] = {}  # the frame's, which is as private as its cells
         if data is not None:
             self.coords[ROW] = data.positions(slice(0, len(data))) + 1
@@ -162,7 +176,16 @@ class _Groups:
             for name, parts in elements.items()
         }
 
-    def add_draws(self, draws: Values) -> None:
+    def attempt(self, group: str, add: Callable[..., None], *arguments: Any) -> None:
+        """These groups run the model in ways that the fit did not. The file says why one is missing."""
+        try:
+            add(*arguments)
+        except Exception as reason:
+            if not isinstance(reason, UnavailableError | InputError):
+                logging.getLogger(__name__).warning("%s has no %s: %.200r", FILE, group, reason)
+            self.notes[f"no_{group}"] = text(f"Left out: {str(reason).rstrip('.'):.300}.")
+
+    def add_draws(self, draws: Values, group: str = "posterior") -> None:
         """The largest latents are left out if even the fewest draws of them would be too much."""
         cells, too_large = 0, []
         for name in sorted(draws, key=lambda name: draws[name].numel()):
@@ -174,7 +197,7 @@ class _Groups:
             if name not in too_large:
                 local = name in self.model.learned.get("locals", ())
                 rows = [ROW] if local and value.shape[1] == len(self.coords.get(ROW, ())) else []
-                self._add("posterior", name, self.dims.get(name, rows), value, drawn=True)
+                self._add(group, name, self.dims.get(name, rows), value, drawn=True)
 
     def add_codes(self, encoded: Encoded, data: Dataset) -> None:
         """Draws of the first rows' locals, for a fit that has no other latent."""
@@ -190,11 +213,37 @@ class _Groups:
         }
         parts = [model.report_observed(b[name], b) for b in data.chunks(CHUNK_ROWS, sharded=False)]
         values, columns = torch.cat([part for part, _ in parts]), parts[0][1]
-        axes = [ROW]
         if columns:
-            axes.append("column" if self.coords.get("column", columns) == columns else f"{name}_column")
-            self.coords[axes[1]] = columns
-        self._add(OBSERVED, name, axes, values, drawn=False)
+            self.observed_axes.append(
+                "column" if self.coords.get("column", columns) == columns else f"{name}_column"
+            )
+            self.coords[self.observed_axes[1]] = columns
+        self._add(OBSERVED, name, self.observed_axes, values, drawn=False)
+
+    def add_copies(self, draws: Values, data: Dataset, seed: int) -> None:
+        """One for each draw; or, if that is too much, for the first draws of each chain."""
+        total = min((len(value) for value in draws.values()), default=PRIOR_DRAWS)
+        count = _affordable(total, len(data) * _width(self.model, data))
+        first = torch.arange(total).view(CHAINS, -1)[:, : count // CHAINS].flatten()
+        own = [draws.get(name) for name in self.model.learned.get("locals", ())]
+        fitted = bool(own) and all(value is not None and value.shape[1] == len(data) for value in own)
+        scene = Scene(self.model.response, {k: v[first] for k, v in draws.items()}, data.whole(), not fitted)
+        if (copies := outcomes(scene, "sample", count, seed)) is None:
+            raise UnavailableError("the model's distribution cannot be sampled")
+        copies = self.model.report_observed(copies, scene.batch)[0]
+        self._add("posterior_predictive", str(self.model.observed), self.observed_axes, copies, drawn=True)
+
+    def add_prior(self, draws: Values, data: Dataset) -> None:
+        """With observations simulated from it, if the file has real ones to hold them against."""
+        if _abridged(self.model) or any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise UnavailableError("the latents are too large, or the model has weights, which have no prior")
+        cells = sum(value[0].numel() for value in draws.values()) + len(data) * _width(self.model, data)
+        latents, observations = draw_prior(self.model, data.whole(), _affordable(PRIOR_DRAWS, cells))
+        self.add_draws({k: v for k, v in latents.items() if k in self.variables["posterior"]}, "prior")
+        if observations is not None and OBSERVED in self.variables:
+            self._add(
+                "prior_predictive", str(self.model.observed), self.observed_axes, observations, drawn=True
+            )
 
     def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
         count = min((len(value) for value in draws.values()), default=0)

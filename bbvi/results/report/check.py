@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 
 import numpy as np
-import torch
 
 from bbvi.core.approximation import Approximation
 from bbvi.core.joint import Joint
 from bbvi.core.model import Model
+from bbvi.core.presenter import Scene
 from bbvi.data.dataset import Dataset
 from bbvi.figures import Plot, predictive_check
-from bbvi.models.predictive import simulate
+from bbvi.models.predictive import outcomes
 
 COPIES = 60
 MOST_COLUMNS = 6
@@ -20,7 +20,6 @@ FEWEST_ROWS, USUAL_ROWS = 8, 100
 USUAL_CELLS, MOST_CELLS = 2**14, 2**17
 ROW_WORK = 2**20
 MOST_COUPLED_ROWS = 100_000
-BLOCK_WORK = 2**22  # intermediate values at once, roughly
 
 
 def checks(model: Model, approximation: Approximation, data: Dataset, sample: Dataset) -> list[Plot]:
@@ -32,26 +31,19 @@ def checks(model: Model, approximation: Approximation, data: Dataset, sample: Da
     if model.observed is None:
         return []
     draws = copy.copy(approximation).sample(COPIES, 0)
-    if (joint := _independent(model, sample)) is not None:
-        draws = {k: v for k, v in draws.items() if k in joint.sites and not joint.sites[k].local}
+    if independent := rows_independent(model, sample):
         width = sample.batch(slice(0, 1))[model.observed].numel()
-        rows = _affordable_rows(width, sum(value[0].numel() for value in draws.values()))
+        own = model.learned.get("locals", ())
+        rows = _affordable_rows(width, sum(v[0].numel() for k, v in draws.items() if k not in own))
         batch = sample.batch(sample.random_rows(rows, 0))
     elif len(data) <= MOST_COUPLED_ROWS:
         batch = data.whole()
     else:
         return []
-    draws = {"<copy>": torch.arange(COPIES), **draws}  # counts the copies, should there be no global
-    elements = sum(value[0].numel() for value in draws.values())
-    block = max(1, BLOCK_WORK // (batch.size * elements + 16 * batch[model.observed].numel()))
-    copies = []
-    for start in range(0, COPIES, block):
-        found = simulate(model, {k: v[start : start + block] for k, v in draws.items()}, batch, start)
-        if "sample" not in found:
-            return []
-        copies.append(found["sample"])
+    if (copies := outcomes(Scene(model.response, draws, batch, fresh=independent), "sample", COPIES)) is None:
+        return []
     observed, names = model.report_observed(batch[model.observed], batch)
-    simulated = model.report_observed(torch.cat(copies), batch)[0].reshape(COPIES, batch.size, -1)
+    simulated = model.report_observed(copies, batch)[0].reshape(COPIES, batch.size, -1)
     cells = observed.reshape(batch.size, -1).double().numpy()
     replicas = np.where(np.isnan(cells), np.nan, simulated.double().numpy())
     if cells.shape[1] == 1 and not names:
@@ -76,9 +68,8 @@ def _by_column(names: list[str], cells: np.ndarray, replicas: np.ndarray) -> lis
     return plots + [predictive_check(names[j], cells[:, j], replicas[..., j]) for j in columns]
 
 
-def _independent(model: Model, sample: Dataset) -> Joint | None:
+def rows_independent(model: Model, sample: Dataset) -> bool:
     try:
-        joint = Joint(model, sample)
+        return Joint(model, sample).rows_independent
     except (RuntimeError, IndexError, ValueError):  # it needs all its rows
-        return None
-    return joint if joint.rows_independent else None
+        return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -9,21 +10,24 @@ from typing import Any
 
 import jinja2
 import pandas as pd
-import torch
 from markupsafe import Markup
 
+from bbvi.core.presenter import Presenter
 from bbvi.core.summary import split_label
+from bbvi.data.dataset import Dataset
 from bbvi.figures import Figure
 from bbvi.models import latent_figures
+from bbvi.models.scoring import UNLIKE_DRAWS
 from bbvi.results.posterior import Posterior
+from bbvi.results.report import statement
 from bbvi.results.report.axes import number
-from bbvi.results.report.check import checks
+from bbvi.results.report.check import MOST_COUPLED_ROWS, checks, rows_independent
 from bbvi.results.report.curve import elbo_curve
 from bbvi.results.report.drawing import LAYOUTS
-from bbvi.torch_state import scope, seeded
 
 SAMPLE_ROWS = 2000
 MOST_LATENTS, MOST_ELEMENTS = 40, 60  # in the table of intervals
+HEADINGS = {"mean": "mean", "sd": "sd", "q05": "5%", "q50": "median", "q95": "95%"}
 FOLDED_FROM = 16  # elements
 
 log = logging.getLogger(__name__)
@@ -33,7 +37,7 @@ def render(posterior: Posterior, metrics: dict[str, Any], rows_used: Sequence[st
     """``metrics`` is the content of metrics.json, and ``rows_used`` says which rows and columns were."""
     model, approximation, data = posterior.model, posterior.approximation, posterior.data
     assert data is not None
-    with scope(model.dtype), seeded(0), torch.no_grad():
+    with posterior.predicting():
         sample = data.on_cpu(data.random_rows(SAMPLE_ROWS, 0))
         sections = {
             "found": _drawn(
@@ -44,17 +48,41 @@ def render(posterior: Posterior, metrics: dict[str, Any], rows_used: Sequence[st
         }
         # The other lines of the closing summary are lists, which the figures and the table show better.
         remarks = [line for line in model.describe(approximation, data) if line.endswith(".")]
+        stated = model.statement() or _read_off(posterior, data, rows_independent(model, sample))
     return (
         _templates()
         .get_template("report.html")
         .render(
             metrics=metrics,
             sentences=[*rows_used, *remarks],
+            stated=stated,
+            rescaled=not model.statement() and type(model).report is not Presenter.report,
+            headings=HEADINGS.values(),
             sampled=len(sample) if len(sample) < len(data) else None,
             latents=_latents(posterior.summary()),
             **sections,
         )
     )
+
+
+def card(headline: str, posterior: Posterior, summary: pd.DataFrame) -> str:
+    """What a notebook shows."""
+    template = _templates().get_template("card.html")
+    return template.render(
+        headline=headline, posterior=posterior, latents=_latents(summary), headings=HEADINGS.values()
+    )
+
+
+def _read_off(posterior: Posterior, data: Dataset, independent: bool) -> list[str]:
+    if not independent and len(data) > MOST_COUPLED_ROWS:
+        return []
+    try:
+        return statement.lines(
+            posterior.model, copy.copy(posterior.approximation).sample(UNLIKE_DRAWS, 0), data, independent
+        )
+    except Exception as error:  # it may be anything, from the user's own code
+        log.warning("report.html could not state the model: %.200r", error)
+        return []
 
 
 def draw(figure: Figure) -> Markup:
@@ -80,7 +108,7 @@ def _latents(summary: pd.DataFrame) -> list[dict[str, Any]]:
             break
         rows = [
             (parameter, [number(value, values[1] / 10) for value in values])
-            for parameter, *values in lines[:MOST_ELEMENTS].to_numpy().tolist()
+            for parameter, *values in lines[:MOST_ELEMENTS][["parameter", *HEADINGS]].to_numpy().tolist()
         ]
         if len(lines) >= FOLDED_FROM:
             tables.append({"name": name, "rows": rows, "count": len(lines)})
