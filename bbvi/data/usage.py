@@ -14,7 +14,8 @@ def describe_rows(data: Dataset) -> list[str]:
         left_out = np.ones(len(table), bool)
         left_out[data.kept] = False
         numbers = some((np.flatnonzero(left_out)[:LISTED] + 1).tolist(), count)
-        lines.append(f"Left out {count:,} with a missing or unusable cell: row{'s' * (count > 1)} {numbers}.")
+        rows = "rows" if count > 1 else "row"
+        lines.append(f"Left out {count:,} with a missing or unusable cell: {rows} {numbers}.")
     return lines
 
 
@@ -25,5 +26,5 @@ def _contents(table: Table) -> str:
         if column.ndim > 1
     ]
     names = [name for name, column in table.columns.items() if column.ndim == 1]
-    columns = f", with column{'s' * (len(names) > 1)} {some(names)}" if names else ""
+    columns = f", with {'columns' if names[1:] else 'column'} {some(names)}" if names else ""
     return " and".join(arrays[:LISTED]) + columns

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bbvi.data.readers.times import DAYS
-from bbvi.data.table import CHUNK_CELLS, Table
+from bbvi.data.table import CHUNK_CELLS, Table, some
 from bbvi.errors import InputError
 
 SAMPLE_ROWS = 2000
@@ -46,7 +46,7 @@ def survey(table: Table, wanted: Sequence[str] | str | None, besides: Sequence[s
 def notes(learned: dict[str, Any]) -> tuple[str, ...]:
     """What `survey` left out, in words."""
     listed = [f"{name} ({why})" for name, why in learned["left_out"].items()]
-    return (f"Columns left out: {', '.join(listed[:12])}{', ...' * (len(listed) > 12)}.",) if listed else ()
+    return (f"Columns left out: {some(listed)}.",) if listed else ()
 
 
 def numeric(table: Table, names: Sequence[str]) -> Table:
@@ -127,7 +127,8 @@ def _moments(table: Table, names: list[str]) -> tuple[int, torch.Tensor, torch.T
     for chunk in table.chunks():
         x = matrix(chunk)
         if not (extremes := _range(x)).abs().max() < LARGEST:
-            for row, column in (x.abs() >= LARGEST).nonzero()[:1].tolist():
+            if (huge := x.abs() >= LARGEST).any():
+                row, column = huge.nonzero()[0].tolist()
                 where = f"Column {names[column]!r} has {float(x[row, column]):g} in row {start + row + 1}"
                 raise InputError(f"{where}; correct it or leave the cell empty.")
             x = x[~x.isnan().any(1)]
