@@ -21,7 +21,7 @@ class Preprocessor:
     def read(self, source: Any, **options: Any) -> Table:
         """The training rows; or, once those are learned, new rows, which must mean what they meant."""
         units = self.learned.get("column_units", {}) if self.learned else None
-        factors = [*self.levels, *words(options.pop("as_text", ()))]
+        factors = [*self.text_columns, *words(options.pop("as_text", ()))]
         table = read_table(source, rows_of=self.observed, as_text=factors, trained=units, **options)
         return replace(table, faults=_in_other_units(table, units or {}) | table.faults).with_misfits()
 
@@ -45,6 +45,11 @@ class Preprocessor:
     @property
     def levels(self) -> dict[str, list[str]]:
         return self.learned.get("levels", {})
+
+    @property
+    def text_columns(self) -> list[str]:
+        """Those that are read as text, though they may look like numbers."""
+        return list(self.levels)
 
     def select(self, table: Table, *, training: bool) -> Table:
         """The columns that the model uses. New rows may lack the observed one, and are checked here."""

@@ -17,24 +17,17 @@ from bbvi.torch_state import seeded
 class Repeated:
     """Gives each global latent the leading axes ``repeat``, and a start where it names none.
 
-    ``shapes`` holds the batch shape of each prior that is not a scalar when nothing is repeated, and
-    ``priors`` take the place of the likelihood's own.
+    ``shapes`` holds the batch shape of each prior that is not a scalar when nothing is repeated.
     """
 
     def __init__(
-        self,
-        latent: Latent,
-        repeat: Sequence[int],
-        shapes: Mapping[str, Sequence[int]],
-        starts: Values,
-        priors: Mapping[str, Distribution],
+        self, latent: Latent, repeat: Sequence[int], shapes: Mapping[str, Sequence[int]], starts: Values
     ) -> None:
         self.latent, self.repeat, self.shapes, self.starts = latent, repeat, shapes, starts
-        self.priors = priors
         self.local, self.local_factor, self.factor = latent.local, latent.local_factor, latent.factor
 
     def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
-        init, prior = self.starts.get(name) if init is None else init, self.priors.get(name, prior)
+        init = self.starts.get(name) if init is None else init
         if self.repeat:
             prior = prior.expand(torch.Size((*self.repeat, *self.shapes.get(name, ()))))
             if init is not None:
@@ -47,13 +40,13 @@ class Typical(Given):
 
     def __init__(self, values: Values | None = None, rows: int = 1) -> None:
         super().__init__(values or {}, rows)
-        self.priors: dict[str, Distribution] = {}  # of the latents that name no start
-        self.shapes: dict[str, list[int]] = {}
+        self.priors: dict[str, Distribution] = {}
+        self.started: set[str] = set()  # the latents that name a start
 
     def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
-        self.shapes[name] = list(prior.batch_shape)
-        if init is None:
-            self.priors[name] = prior
+        self.priors[name] = prior
+        if init is not None:
+            self.started.add(name)
         if name not in self.values:
             start = (
                 _central(prior) if init is None else torch.as_tensor(init, dtype=torch.get_default_dtype())

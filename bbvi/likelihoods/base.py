@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 # "log" is the link of a count; "log_scale" is the same link on a measurement, which has units.
-Link = Literal["identity", "log", "log_scale", "logit", "softmax", "unknown"]
+Link = Literal["identity", "log", "log_scale", "logit", "softmax", "cumulative", "unknown"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

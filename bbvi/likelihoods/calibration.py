@@ -26,16 +26,18 @@ BEYOND_LOGS = 5.0  # a best constant predictor that is the data's mean, and this
 class Columns:
     """Observations of shape (rows,) or (rows, columns), NaN where missing, and their moments."""
 
-    def __init__(self, y: Tensor) -> None:
+    def __init__(self, y: Tensor, weights: Tensor | None = None) -> None:
         self.seen = ~y.isnan()
-        self.count = self.seen.sum(0).clamp(min=1)
+        self.weights = 1.0 if weights is None else weights
+        self.count = (self.seen * self.weights).sum(0)
+        self.count = self.count.where(self.count > 0, 1.0)
         self.values = torch.where(self.seen, y, y.nanmedian(0).values.nan_to_num())
         self.mean = self.average(self.values)
         sd = self.average((self.values - self.mean) ** 2).sqrt()
         self.sd = torch.where(sd > 1e-14 * self.mean.abs(), sd, 1.0)
 
     def average(self, cells: Tensor) -> Tensor:
-        return torch.where(self.seen, cells, 0.0).sum(0) / self.count
+        return torch.where(self.seen, cells * self.weights, 0.0).sum(0) / self.count
 
     def log_mean(self) -> Tensor:
         return torch.where(self.mean > 0, self.mean, 0.5 / self.count).log()
@@ -59,6 +61,13 @@ def for_link(link: Link, y: Columns, trials: Tensor | float = 1.0) -> dict[str, 
         case _:
             centre, unit, start = zero, one, zero
     return {"link": link, "centre": centre, "unit": unit, "start": start, "shapes": {}, "starts": {}}
+
+
+def for_grades(y: Tensor) -> dict[str, Any]:
+    """As `for_link` for ordered classes, with cutpoints that start at their cumulative log odds."""
+    counts = y[y >= 0].long().bincount(minlength=2) + 0.5
+    cutpoints = (counts.cumsum(0)[:-1] / counts.sum()).logit()
+    return for_link("cumulative", Columns(y)) | {"grades": len(counts), "starts": {"cutpoints": cutpoints}}
 
 
 def by_trial(log_density: LogDensity, y: Columns) -> dict[str, Any]:
@@ -125,7 +134,7 @@ def _best_latents(log_density: LogDensity, y: Columns, start: Tensor) -> Values:
 
     for name, prior in declared.priors.items():
         positive = prior.support in (constraints.positive, constraints.nonnegative)
-        if positive and declared.values[name].shape == y.sd.shape:
+        if positive and name not in declared.started and declared.values[name].shape == y.sd.shape:
             guesses = [y.sd**power for power in (0, 1, 2, -1, -2)]
             chosen[name] = _best(guesses, lambda value, name=name: log_joint(name, value))  # type: ignore[misc]
     return chosen

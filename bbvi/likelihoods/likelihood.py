@@ -51,7 +51,6 @@ class Likelihood(nn.Module):
     ) -> None:
         super().__init__()
         self.function, self.options = function, options
-        self.priors: dict[str, Distribution] = {}  # in place of the function's own
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self.built_in = hasattr(function, "roles")
         self.link: Link = getattr(function, "link", "unknown")
@@ -62,7 +61,7 @@ class Likelihood(nn.Module):
         signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
         self.takes_batch = "batch" in signature.parameters
         self.takes_unit = "unit" in signature.parameters and self.built_in
-        for name in options.keys() - signature.parameters.keys():
+        if name := min(options.keys() - signature.parameters.keys(), default=None):
             raise InputError(f"{name} has no effect on the likelihood {self.name}; leave it out.")
         try:
             signature.bind(None, None, **({"batch": None} if self.takes_batch else {}))
@@ -88,13 +87,15 @@ class Likelihood(nn.Module):
         keywords = dict(self.options)
         if self.takes_unit:
             keywords["unit"] = self.unit.to(predictor.device, predictor.dtype)
+        if self.grades:
+            keywords["grades"] = self.grades
         if self.takes_batch:
             keywords["batch"] = self._rows(batch or {}, len(repeat))
-        if repeat or self.starts or self.priors:
+        if repeat or self.starts:
             starts = {
                 name: value.to(predictor.device, predictor.dtype) for name, value in self.starts.items()
             }
-            latent = Repeated(latent, repeat, self.shapes, starts, self.priors)
+            latent = Repeated(latent, repeat, self.shapes, starts)
         distribution = self.function(latent, predictor, **keywords)
         if not hasattr(distribution, "log_prob"):
             raise InputError(
@@ -102,19 +103,24 @@ class Likelihood(nn.Module):
             )
         return distribution
 
-    def calibrate(self, y: Tensor, batch: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def calibrate(
+        self, y: Tensor, batch: Mapping[str, Any] | None = None, weights: Tensor | None = None
+    ) -> dict[str, Any]:
         """Tensors and plain values for `adopt`, from all rows or a fair sample, on the CPU.
 
-        ``y`` is (rows,) or (rows, columns) in the data's units, and NaN where a cell is missing.
+        ``y`` is (rows,) or (rows, columns) in the data's units, and NaN where a cell is missing. A built-in
+        likelihood counts a row as often as its ``weights`` say.
         """
         with scope(torch.float64), torch.no_grad():
             y, batch = y.double(), batch or {}
             if self.link == "softmax":
                 found = calibration.for_link(self.link, calibration.Columns(y))
                 return found | {"classes": max(2, int(y.nan_to_num().max()) + 1)}
+            if self.link == "cumulative":
+                return calibration.for_grades(y)
             if hasattr(self.function, "link"):
                 trials = batch[self.columns[0]].double().mean() if self.roles == ("trials",) else 1.0
-                return calibration.for_link(self.link, calibration.Columns(y), trials)
+                return calibration.for_link(self.link, calibration.Columns(y, weights), trials)
             return self._by_trial(y, batch)
 
     def adopt(self, calibrated: dict[str, Any]) -> None:
@@ -122,6 +128,7 @@ class Likelihood(nn.Module):
             self.register_buffer(name, calibrated[name], persistent=False)
         self.link, self.shapes, self.starts = calibrated["link"], calibrated["shapes"], calibrated["starts"]
         self.classes: int | None = calibrated.get("classes")
+        self.grades: int | None = calibrated.get("grades")  # ordered classes, which share one predictor
 
     def typical(
         self, y: Tensor, batch: Mapping[str, Any] | None = None, latent: Typical | None = None
@@ -131,11 +138,6 @@ class Likelihood(nn.Module):
         if self.classes:
             predictor = predictor.new_zeros(*y.shape, self.classes)
         return self(latent or Typical(rows=len(y)), predictor, batch, y.shape[1:])
-
-    def latents(self, y: Tensor, batch: Mapping[str, Any] | None = None) -> list[str]:
-        """The names of its own global latents."""
-        self.typical(y.to(torch.get_default_dtype()), batch, declared := Typical(rows=len(y)))
-        return list(declared.shapes)
 
     def _rows(self, batch: Mapping[str, Any], axes: int) -> Batch:
         """The likelihood's own columns, each with further axes so that it lines up with y."""
@@ -152,7 +154,9 @@ class Likelihood(nn.Module):
             trial = copy.deepcopy(self).double()
         trial.starts = {}
         trial(declared, torch.zeros(len(rows)), sample)
-        trial.shapes = {name: shape for name, shape in declared.shapes.items() if shape}
+        trial.shapes = {
+            name: list(each.batch_shape) for name, each in declared.priors.items() if each.batch_shape
+        }
 
         def log_density(latent: Typical, predictor: Tensor, value: Tensor) -> Tensor:
             latent.rows = len(value)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from torch import Tensor
-from torch.distributions import Distribution, LogNormal, NegativeBinomial
+from torch.distributions import Distribution, LogNormal, NegativeBinomial, constraints
 
 from bbvi.core.latent import Latent
 from bbvi.likelihoods.base import Lean, built_in, softplus
 
 
 class LeanNegativeBinomial(Lean):
+    support = constraints.nonnegative_integer
+
     def build(self) -> Distribution:
         (concentration,) = self.parameters
         return NegativeBinomial(concentration, logits=self.predictor - concentration.log())

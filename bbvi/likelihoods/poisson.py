@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from torch import Tensor
-from torch.distributions import Distribution, Poisson
+from torch.distributions import Distribution, Poisson, constraints
 
 from bbvi.core.latent import Latent
 from bbvi.likelihoods.base import Lean, built_in
 
 
 class LeanPoisson(Lean):
+    support = constraints.nonnegative_integer
+
     def build(self) -> Distribution:
         return Poisson(self.predictor.exp())
 

@@ -9,6 +9,13 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 
+class Inside(constraints.interval):
+    """An interval without its ends."""
+
+    def check(self, value: Tensor) -> Tensor:
+        return (self.lower_bound < value) & (value < self.upper_bound)
+
+
 def impossible(distribution: Distribution, y: Tensor) -> tuple[Tensor, str]:
     """For each cell whether it is outside the support, and the support in words. NaN passes as missing."""
     support = _fixed_support(distribution)
@@ -29,6 +36,8 @@ def _in_words(support: Any) -> str:
     if support is constraints.boolean:
         return "0 or 1"
     lower, upper = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+    if isinstance(support, Inside):
+        return f"a number above {lower:g} and below {upper:g}"
     words = "a whole number" if support.is_discrete else "a finite number"
     if lower is not None and not torch.is_tensor(lower):
         words += f" {'above' if isinstance(support, constraints.greater_than) else 'from'} {lower:g}"

@@ -37,7 +37,11 @@ SCIPY = {  # from the predictor and the one positive latent
     "poisson": lambda eta, s: stats.poisson(np.exp(eta)),
     "negative_binomial": lambda eta, s: stats.nbinom(s, s / (s + np.exp(eta))),
     "gamma": lambda eta, s: stats.gamma(s, scale=np.exp(eta) / s),
+    "lognormal": lambda eta, s: stats.lognorm(s, scale=np.exp(eta)),
+    "weibull": lambda eta, s: stats.weibull_min(s, scale=np.exp(eta)),
+    "beta": lambda eta, s: stats.beta(s * special.expit(eta), s * special.expit(-eta)),
 }
+INFLATED = {f"zero_inflated_{name}": name for name in ("poisson", "negative_binomial")}
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +51,7 @@ def _double_precision():
 
 
 def at(likelihood, predictor, positive, **others):
-    values = dict.fromkeys(["sigma", "concentration", "scale"], positive) | {"df": DF} | others
+    values = dict.fromkeys(["sigma", "concentration", "scale", "shape"], positive) | {"df": DF} | others
     batch = {"trials": torch.full_like(predictor, TRIALS), "limit": torch.full_like(predictor, LIMIT)}
     return likelihood(Given({name: torch.tensor(value) for name, value in values.items()}), predictor, batch)
 
@@ -59,15 +63,16 @@ def calibrated(function, y, batch=None):
 
 
 def test_every_built_in_is_checked_against_scipy():
-    assert set(names()) == {*SCIPY, "categorical"}
+    assert set(names()) == {*SCIPY, "categorical", "ordinal", *INFLATED}
 
 
 @pytest.mark.parametrize("name", SCIPY)
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(eta=st.floats(-6, 6), positive=st.floats(0.2, 200))
 def test_log_density_and_moments_match_scipy(name, eta, positive):
+    positive = positive / 50 if name == "lognormal" else positive  # its variance would overflow
     exact = SCIPY[name](eta, positive)
-    y = exact.ppf([0.01, 0.3, 0.5, 0.99])
+    y = np.array([1e-9, 0.3, 0.5, 0.99]) if name == "beta" else exact.ppf([0.01, 0.3, 0.5, 0.99])
     ours = at(resolve(name), torch.full((4,), eta), positive)
     expected = exact.logpmf(y) if hasattr(exact, "pmf") else exact.logpdf(y)
     np.testing.assert_allclose(ours.log_prob(torch.tensor(y)), expected, rtol=1e-8, atol=1e-9)
@@ -81,6 +86,27 @@ def test_extreme_predictors_keep_finite_values_and_gradients(name):
     log_prob = at(resolve(name), predictor, 2.0).log_prob(torch.tensor([0.0, 1.0, 0.0, 1.0]))
     assert log_prob.isfinite().all()
     assert torch.autograd.grad(log_prob.sum(), predictor)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("name", INFLATED)
+def test_zero_inflation_mixes_in_a_point_at_zero(name):
+    counts, exact = np.arange(6.0), SCIPY[INFLATED[name]](1.0, 2.0)
+    ours = at(resolve(name), torch.ones(6), 2.0, zero_share=0.3)
+    np.testing.assert_allclose(
+        ours.log_prob(torch.tensor(counts)).exp(), 0.7 * exact.pmf(counts) + 0.3 * (counts == 0)
+    )
+    np.testing.assert_allclose(ours.mean, 0.7 * exact.mean())
+
+
+def test_ordered_classes_have_the_differences_of_cumulative_logits():
+    cutpoints, predictor = [-1.0, 0.5, 2.0], torch.tensor([0.3, -1.0, 2.0, 0.0, 900.0], requires_grad=True)
+    y = torch.tensor([0.0, 1.0, 2.0, 3.0, 1.0])
+    ours = at(calibrated("ordinal", y), predictor, 1.0, cutpoints=cutpoints)
+    below = special.expit(np.r_[-np.inf, cutpoints, np.inf] - predictor.detach().numpy()[:, None])
+    np.testing.assert_allclose(ours.probs.detach(), np.diff(below), atol=1e-15)
+    np.testing.assert_allclose(ours.log_prob(y).detach()[:4].exp(), np.diff(below).diagonal())
+    np.testing.assert_allclose(ours.log_survival(y - 1).detach()[:4].exp(), 1 - below.diagonal()[:4])
+    assert torch.autograd.grad(ours.log_prob(y).sum(), predictor)[0][-1] == -1
 
 
 def test_the_censored_example_has_the_normal_tail():
@@ -97,7 +123,7 @@ def test_the_zero_inflated_example_is_a_distribution_with_its_stated_mean():
     assert mass @ counts == pytest.approx(0.7 * math.e) == ours.mean[0]
 
 
-@pytest.mark.parametrize("function", [*SCIPY, laplace, zero_inflated, censored])
+@pytest.mark.parametrize("function", [*SCIPY, *INFLATED, laplace, zero_inflated, censored])
 def test_a_mixture_component_equals_the_regression_likelihood_cell_by_cell(function):
     rows, components, columns = 5, 3, 2
     y = (
@@ -105,6 +131,7 @@ def test_a_mixture_component_equals_the_regression_likelihood_cell_by_cell(funct
         if function == "bernoulli"
         else torch.randint(1, 10, (rows, columns)).double()
     )
+    y = y / 10 if function == "beta" else y
     batch = {"binomial": {"trials": 10 + torch.arange(5.0)}, censored: {"limit": 9 + torch.arange(5.0)}}
     likelihood, batch = calibrated(function, y, batch.get(function)), batch.get(function, {})
     predictor, declared = torch.randn(components, columns), Typical()
@@ -197,7 +224,7 @@ def test_impossible_values_are_found(function, outside):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        ("poison", "one of bernoulli, binomial"),
+        ("poison", "one of bernoulli, beta"),
         (lambda predictor: None, r"must take \(latent, predictor\)"),
         (lambda latent, predictor: predictor, "returned Tensor"),
         (lambda latent, predictor: Independent(Normal(predictor, 1.0), 1), "for each cell"),

@@ -1,4 +1,4 @@
-"""Regression on a table: `model` has the maths, `learning` reads the training rows, `results` predicts."""
+"""Regression on a table: `density` has the maths, `preprocessing` the data, and `results` what is shown."""
 
 from bbvi.models.glm.model import GLM
 

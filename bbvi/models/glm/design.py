@@ -1,10 +1,10 @@
-"""A regression's design matrix: what it needs to know of the training rows, and how rows become it."""
+"""A design matrix. Each column is a product of numbers and of indicators of levels, standardised."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import itertools
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,153 +13,111 @@ import torch
 
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.models.levels import Coder, in_order, labels
+from bbvi.models.glm.formula.terms import Term, Terms, Variable
+from bbvi.models.glm.survey import complete_chunks
+from bbvi.models.levels import Coder
 
-SAMPLE_CELLS = 2**20
-MOST_LEVELS = 2000  # of a feature; a group may have any number
-
-
-def complete_chunks(table: Table) -> Iterator[tuple[Table, np.ndarray]]:
-    """The rows with no missing cell, in memory a run at a time, and their numbers in the user's file."""
-    done = 0
-    for chunk in table.chunks():
-        chunk = replace(chunk, columns={name: np.ascontiguousarray(v) for name, v in chunk.columns.items()})
-        kept = np.flatnonzero(~np.any([chunk.missing(name) for name in chunk.columns], axis=0))
-        if len(kept):
-            yield chunk if len(kept) == len(chunk) else chunk.take(kept), done + kept + 1
-        done += len(chunk)
-
-
-def refuse(chunk: Table, rows: np.ndarray, column: str, wrong: np.ndarray, why: str) -> None:
-    """Name the first row in which a column is ``wrong``, if there is one."""
-    if wrong.any():
-        at = int(wrong.argmax())
-        value = chunk.columns[column][at]
-        shown = repr(chunk.levels[column][value]) if column in chunk.levels else f"{value:.12g}"
-        raise InputError(f"Column {column!r} has {shown} in row {rows[at]}, {why}.")
-
-
-def check_numbers(chunk: Table, rows: np.ndarray, exposure: str | None) -> None:
-    for name, values in chunk.columns.items():
-        if values.dtype.kind == "f":
-            refuse(chunk, rows, name, np.isinf(values), "but must be finite")
-    if exposure:
-        refuse(chunk, rows, exposure, chunk.columns[exposure] <= 0, "but an exposure must be above 0")
-
-
-class Survey:
-    """One pass over the complete rows: moments of numbers, counts of levels, and a random sample."""
-
-    def __init__(self, table: Table, factors: Sequence[str], exposure: str | None) -> None:
-        self.rows, self.log_exposure = 0, 0.0
-        numeric = [name for name in table.columns if name not in factors]
-        counts: dict[str, Counter[Any]] = {name: Counter() for name in factors}
-        moments = []  # of each chunk: rows, then mean, variance, least and most for each column
-        samples: list[Table] = []
-        share, random = SAMPLE_CELLS / len(table.columns) / len(table), np.random.default_rng(0)
-        for chunk, rows in complete_chunks(table):
-            check_numbers(chunk, rows, exposure)
-            for name in factors:
-                counts[name].update(pd.Series(chunk.columns[name]).value_counts().to_dict())
-            values = (chunk.columns[name].astype(float, copy=False) for name in numeric)
-            moments.append([(len(v), v.mean(), v.var(), v.min(), v.max()) for v in values])
-            if exposure:
-                self.log_exposure += float(np.log(chunk.columns[exposure], dtype=float).sum())
-            picked = random.random(len(chunk)) < share
-            picked[0] |= not samples
-            samples.append(chunk.take(np.flatnonzero(picked)))
-            self.rows += len(chunk)
-        if not self.rows:
-            gaps = {name: sum(int(c.missing(name).sum()) for c in table.chunks()) for name in table.columns}
-            worst = max(gaps, key=gaps.__getitem__)
-            raise InputError(f"Every row has a missing cell; column {worst!r} lacks {gaps[worst]:,} values.")
-
-        self.log_exposure /= self.rows
-        self.sample = replace(
-            table, columns={n: np.concatenate([s.columns[n] for s in samples]) for n in table.columns}
-        )
-        self.levels, self.shares = {}, {}
-        for name, counted in counts.items():
-            by_label = dict(zip(labels(table, name, counted), counted.values(), strict=True))
-            self.levels[name] = in_order(by_label, table, name)
-            self.shares[name] = np.array([by_label[level] for level in self.levels[name]]) / self.rows
-        self.mean, self.sd = {}, {}
-        for name, each in zip(numeric, zip(*moments, strict=True), strict=True):
-            sizes, means, variances, least, most = np.transpose(each)
-            self.mean[name] = np.average(means, weights=sizes)
-            variance = np.average(variances + (means - self.mean[name]) ** 2, weights=sizes)
-            varies = most.max() - least.min() > 4 * np.spacing(abs(self.mean[name]))
-            self.sd[name] = np.sqrt(variance) if varies else 0.0
-
-    def varies(self, name: str) -> bool:
-        return len(self.levels[name]) > 1 if name in self.levels else self.sd[name] > 0
-
-    def scaling(self, features: Sequence[str]) -> dict[str, torch.Tensor]:
-        """The mean and sd of each column of the design matrix; a factor's first level has no column."""
-        mean, sd = [], []
-        for name in features:
-            if name not in self.levels:
-                mean.append(self.mean[name])
-                sd.append(self.sd[name])
-            elif len(self.levels[name]) > MOST_LEVELS:
-                raise InputError(
-                    f"The feature {name!r} has {len(self.levels[name]):,} levels, and the limit is "
-                    f"{MOST_LEVELS:,}. Name it in model.groups instead, or leave it out."
-                )
-            else:
-                shares = self.shares[name][1:]
-                mean.extend(shares)
-                sd.extend(np.sqrt(shares * (1 - shares)))
-        return {"mean": torch.tensor(mean, dtype=torch.float64), "sd": torch.tensor(sd, dtype=torch.float64)}
+MOST_LEVELS = 2000  # of a feature, and of the cells of an interaction; a group may have any number
+Column = list[tuple[str, int | None]]  # a table's columns, each with a level's position if it is a factor
 
 
 class Design:
-    """A column of ones, then the standardised features, with a dummy for each level but a factor's first."""
+    """``stored`` has the ``columns``, with their ``mean`` and ``sd``. The intercept is the empty product."""
 
-    def __init__(self, learned: dict[str, Any]) -> None:
-        self.features, levels = learned["features"], learned["levels"]
-        self.mean, self.sd = learned["mean"].cpu(), learned["sd"].cpu()
-        self.coders = {name: Coder(name, found) for name, found in levels.items()}
-        self.labels: list[str] = []
-        for name in self.features:
-            self.labels += [f"{name}={level}" for level in levels[name][1:]] if name in levels else [name]
+    def __init__(self, stored: Mapping[str, Any], coders: Mapping[str, Coder]) -> None:
+        self.columns: list[Column] = stored["columns"]
+        self.mean, self.sd, self.coders = stored["mean"].cpu(), stored["sd"].cpu(), coders
+        self.intercept = bool(self.columns) and not self.columns[0]
+        levels = {name: list(coder.positions) for name, coder in coders.items()}
+        self.labels = [
+            ":".join(name if at is None else f"{name}={levels[name][at]}" for name, at in column)
+            or "intercept"
+            for column in self.columns
+        ]
 
     def matrix(self, table: Table) -> np.ndarray:
-        """Transposed, (1 + columns, rows), so that each feature is written in one run."""
-        matrix, at = np.empty((1 + len(self.labels), len(table))), 1
-        matrix[0] = 1.0
-        for name in self.features:
-            if coder := self.coders.get(name):
-                matrix[at : at + coder.unseen - 1] = np.arange(1, coder.unseen)[:, None] == coder(table)
-                at += coder.unseen - 1
-            else:
-                matrix[at] = table.columns[name]
-                at += 1
-        matrix[1:] -= self.mean.numpy()[:, None]
-        matrix[1:] /= self.sd.numpy()[:, None]
+        """Transposed, (columns, rows), so that each column is written in one run."""
+        matrix = np.empty((len(self.columns), len(table)))
+        for row, values in zip(matrix, _values(self.columns, table, self.coders), strict=True):
+            row[:] = values
+        matrix -= self.mean.numpy()[:, None]
+        matrix /= self.sd.numpy()[:, None]
         return matrix
 
 
-def check_new_rows(table: Table, learned: dict[str, Any], coders: dict[str, Coder]) -> list[str]:
-    """Refuse text where there were numbers, and a feature's unseen level. Returns notes on unseen groups."""
-    if texts := sorted(table.levels.keys() - coders.keys()):
-        shown = table.levels[texts[0]][:3]
-        raise InputError(f"Column {texts[0]!r} held numbers in training, but has text: {shown}.")
-    strangers: dict[str, Counter[str]] = {group: Counter() for group in learned["groups"]}
-    for chunk, rows in complete_chunks(table):
-        check_numbers(chunk, rows, learned["exposure"])
-        for name in [name for name in table.columns if name in coders]:
-            unseen = coders[name](chunk) == coders[name].unseen
-            if name in strangers:
-                values, counts = np.unique(chunk.columns[name][unseen], return_counts=True)
-                strangers[name].update(dict(zip(labels(chunk, name, values), counts.tolist(), strict=True)))
-            else:
-                why = f"a level not seen in training: {learned['levels'][name][:10]}"
-                refuse(chunk, rows, name, unseen, why)
-    return [
-        f"{found.total():,} of {len(table):,} rows have a level of {group!r} not seen in training, such as "
-        f"{next(iter(found))!r} (training had {learned['levels'][group][0]!r}, ...). They are predicted as a "
-        "new group."
-        for group, found in strangers.items()
-        if found
-    ]
+def expand(terms: Terms, levels: Mapping[str, list[str]]) -> list[Column]:
+    """The terms' columns, in R's order. A factor loses its first level where other terms span that."""
+    columns: list[Column] = [[]] if terms.intercept else []
+    for term in _coded(terms):
+        choices = [choices_of(variable, levels, reduced) for variable, reduced in term]
+        if (count := math.prod(map(len, choices))) > MOST_LEVELS:
+            raise InputError(
+                f"The feature {':'.join(variable.columns[0] for variable, _ in term)!r} needs {count:,} "
+                f"coefficients, and the limit is {MOST_LEVELS:,}. Make it a group instead, or leave it out."
+            )
+        columns += [list(reversed(column)) for column in itertools.product(*reversed(choices))]
+    return columns
+
+
+def choices_of(variable: Variable, levels: Mapping[str, list[str]], reduced: bool = False) -> Column:
+    if variable.factor:
+        return [(name, at) for name in variable.columns for at in range(reduced, len(levels[name]))]
+    return [(name, None) for name in variable.columns]
+
+
+def _coded(terms: Terms) -> Iterator[list[tuple[Variable, bool]]]:
+    """Terms that together have full rank, and whether each variable in them is without its first level."""
+    if terms.intercept and all(len(term) == 1 for term in terms.terms):
+        yield from ([(term[0], True)] for term in terms.terms)
+        return
+    from formulaic import Formula
+
+    names = {variable: f"v{k}" for k, variable in enumerate(dict.fromkeys(itertools.chain(*terms.terms)))}
+    variables = {name: variable for variable, name in names.items()}
+
+    def written(term: Term) -> str:
+        return ":".join(map(names.__getitem__, term))
+
+    two_rows = {name: pd.Categorical([0, 1]) if v.factor else [0.0, 1.0] for v, name in names.items()}
+    formula = Formula(" + ".join([str(int(terms.intercept)), *map(written, terms.terms)]))
+    for entry in formula.get_model_matrix(
+        pd.DataFrame(two_rows, index=[0, 1]), output="numpy"
+    ).model_spec.structure:
+        for scoped in entry.scoped_terms:
+            reduced = {each.factor.expr: each.reduced for each in scoped.factors}
+            if ordered := [factor.expr for factor in entry.term.factors if factor.expr in reduced]:
+                yield [(variables[name], reduced[name]) for name in ordered]
+
+
+def moments(
+    columns: list[Column], table: Table, coders: Mapping[str, Coder], weights: str | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and sd over the complete rows. The sd of a constant is exactly 0."""
+    if not columns:
+        return np.empty(0), np.empty(0)
+    found = []  # of each chunk and column: weight, mean, variance, least and most
+    for chunk, _ in complete_chunks(table):
+        counts = np.asarray(chunk.columns[weights], float) if weights else None
+        if total := len(chunk) if counts is None else counts.sum():
+            each = ((v, np.average(v, weights=counts)) for v in _values(columns, chunk, coders))
+            found.append(
+                [(total, m, np.average((v - m) ** 2, weights=counts), v.min(), v.max()) for v, m in each]
+            )
+    sizes, means, variances, least, most = np.moveaxis(np.array(found), 2, 0)
+    mean = np.average(means, 0, sizes)
+    sd = np.sqrt(np.average(variances + (means - mean) ** 2, 0, sizes))
+    return mean, np.where(most.max(0) - least.min(0) > 4 * np.spacing(abs(mean)), sd, 0.0)
+
+
+def stored(columns: list[Column], mean: np.ndarray, sd: np.ndarray) -> dict[str, Any]:
+    """What `Design` takes. A column with no spread is left as it is."""
+    tensors = {"mean": np.where(sd > 0, mean, 0.0), "sd": np.where(sd > 0, sd, 1.0)}
+    return {"columns": columns} | {name: torch.from_numpy(values) for name, values in tensors.items()}
+
+
+def _values(columns: list[Column], table: Table, coders: Mapping[str, Coder]) -> Iterator[np.ndarray]:
+    factors = {name for column in columns for name, at in column if at is not None}
+    codes = {name: coders[name](table) for name in factors}
+    for column in columns:
+        parts = (table.columns[name] if at is None else codes[name] == at for name, at in column)
+        yield math.prod(parts, start=np.ones(len(table)))

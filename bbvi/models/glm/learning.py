@@ -1,4 +1,4 @@
-"""All that a regression remembers of its training table, and the checks on the way."""
+"""All that a regression remembers of its training table."""
 
 from __future__ import annotations
 
@@ -12,131 +12,165 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood
 from bbvi.models.glm import degenerate, response
-from bbvi.models.glm.columns import assign, listed
-from bbvi.models.glm.design import Design, Survey
-from bbvi.models.glm.nesting import find_parents, nest
-from bbvi.models.glm.widening import beyond
-from bbvi.models.least_squares import least_squares
+from bbvi.models.glm.columns import listed, read_formula
+from bbvi.models.glm.design import Design
+from bbvi.models.glm.formula.terms import Formula
+from bbvi.models.glm.layout import Rows, fit_sample, lay_out, place
+from bbvi.models.glm.nesting import nest
+from bbvi.models.glm.predictor import offset
+from bbvi.models.glm.survey import RULES, Survey
 from bbvi.models.levels import Coder, lookalikes
-
-MOST_CELLS = 2**22  # of a design that is searched for collinearity
 
 
 def learn(table: Table, asked: Mapping[str, Any]) -> tuple[dict[str, Any], Table]:
     """What to remember, and a sample of the usable rows. ``asked`` holds the arguments of `GLM`."""
-    table, groups, combined = nest(table, listed(asked["groups"]))
-    flat = table.flat()
-    words = flat.levels.get(flat.find(asked["target"]), []) if isinstance(asked["target"], str) else []
-    likelihood = response.with_columns_read(response.choose_likelihood(asked, len(words) == 2), flat)
-    parts = assign(table, {**asked, "groups": groups}, [*likelihood.columns, *combined])
-    target, exposure, notes = parts["target"], parts["exposure"], parts["notes"]
+    likelihood = response.choose_likelihood(asked)
+    if likelihood.built_in and asked["formula"]:  # which may give the trials
+        reads = listed(asked["trials"])
+    else:
+        reads = response.with_columns_read(likelihood, table.flat()).columns
+    formula, frame, learned = read_formula(table, asked, reads)
+    if formula.trials and asked["trials"]:
+        raise InputError("cbind() gives the number of trials; leave model.trials out.")
+    learned |= {"formula": formula.text, "target": formula.target, "groups": formula.groups}
+    learned |= {"derived": frame.derived, "summaries": frame.summaries}
+    learned["trials"] = formula.trials or asked["trials"]
+    learned["two_words"] = len(frame.table.levels.get(formula.target, ())) == 2
+    likelihood = response.choose_likelihood({**asked, "trials": learned["trials"]}, learned["two_words"])
+    likelihood = response.with_columns_read(likelihood, frame.table)
+    rows = _survey(learned, formula, likelihood, frame.table)
 
-    used = flat.select(used_columns(parts, likelihood.columns, training=True))
-    factors = {*used.levels, *parts["groups"], *parts["categorical"]} - {target}
-    if target in used.levels or likelihood.link == "softmax":
-        factors.add(target)
-    for name in filter(None, [exposure, *(likelihood.columns if likelihood.roles else [])]):
-        if name in factors:
-            raise InputError(f"Column {name!r} must hold numbers, not levels.")
-    survey = Survey(used, sorted(factors), exposure)
-    levels = dict(survey.levels)
-    if target in levels:
-        levels[target] = response.target_levels(likelihood, target, levels[target], target in used.ordered)
-    features = list(filter(survey.varies, parts["features"]))
-    constant = [name for name in parts["features"] if not survey.varies(name)]
-    notes += [f"Column {name!r} is not used as a feature: it is constant." for name in constant]
+    may_centre = not any("group_" in name for name in asked["priors"] or ())
+    learned["predictors"] = {
+        name: lay_out(side, rows, name, None if name else learned["exposure"], may_centre=may_centre)
+        | {"has_cutpoints": not name and likelihood.link == "cumulative"}
+        for name, side in formula.sides.items()
+    }
+    _drop_constants(learned)
+    _calibrate(learned, likelihood, rows)
+    y = degenerate.check_target(learned, likelihood, rows, known_noise="sigma" in (asked["priors"] or ()))
+    for name in formula.sides:
+        _place(learned, name, likelihood, rows, y)
+    return learned, rows.sample
+
+
+def _survey(learned: dict[str, Any], formula: Formula, likelihood: Likelihood, table: Table) -> Rows:
+    """Add which columns are used and how, and the levels of those that have them."""
+    target, groups, variables = formula.target, formula.groups, formula.variables
+    features = list(dict.fromkeys(name for each in variables for name in each.columns))
+    factors = {name for each in variables if each.factor for name in each.columns}
+    amounts = [learned[part] for part in (*RULES, "trials") if learned[part]]
+    names = dict.fromkeys([target, *features, *groups, *amounts, *likelihood.columns])
+    used = nest(table, groups)[0].select(list(names))
+    if texts := [name for name in amounts if name in used.levels]:
+        raise InputError(f"Column {texts[0]!r} must hold numbers, not levels.")
+    coded = set(used.levels)  # the columns that the likelihood gets as codes
+    if likelihood.link in response.OF_CLASSES or target in formula.orders:
+        coded.add(target)
+    survey = Survey(used, sorted({*coded, *factors, *groups}), learned)
+    levels = _in_order(survey.levels, formula.orders)
+    if target in coded:
+        named, count = len(formula.orders.get(target, ())), len(levels[target])
+        ordered = target in used.ordered or named == count or (named > 0 and count == 2)
+        levels[target] = response.target_levels(likelihood, target, levels[target], ordered)
     for name in used.levels:
-        if alike := lookalikes(levels.get(name, ())):
-            notes.append(
+        if alike := lookalikes(levels[name]):
+            learned["notes"].append(
                 f"Column {name!r} has levels that look alike but count as different: "
                 f"{', '.join(str(spellings[:4]) for spellings in alike[:3])}. Respell any that are the same."
             )
+    numbers = {name for each in variables if not each.factor for name in each.columns}
+    learned |= {
+        "features": features,
+        "reads": likelihood.columns,
+        "levels": levels,
+        "coded": sorted(coded),
+        "factors": sorted(factors | coded.difference(groups)),
+        "numbers": [name for name in names if name in numbers or name not in levels],
+        "rows": survey.rows,
+    }
+    coders = {name: Coder(name, found) for name, found in levels.items()}
+    rows = Rows(used, survey.sample, levels, coders, learned["weights"])
+    if not rows.counts(rows.sample).any():
+        raise InputError(f"The weights in {learned['weights']!r} are all 0.")
+    return rows
 
-    coded = {target, *used.levels} & levels.keys()
-    coders = {name: Coder(name, levels[name]) for name in coded}
-    sample = response.as_batch(survey.sample.select([target, *likelihood.columns]), coders)
-    sample.levels = levels
-    calibration = likelihood.calibrate(sample[target], sample)
-    if likelihood.link == "softmax":
-        calibration["classes"] = len(levels[target])
+
+def _in_order(levels: dict[str, list[str]], orders: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """With the levels that the user named first."""
+    for name, order in orders.items():
+        if name not in levels:
+            raise InputError(f"model.reference names {name!r}, which is no factor of this model.")
+        coder = Coder(name, levels[name])
+        places = coder(Table({name: np.arange(len(order))}, {name: order})).tolist()
+        if coder.unseen in places:
+            absent = order[places.index(coder.unseen)]
+            raise InputError(f"No usable row has {absent!r} in {name!r}; its levels are {levels[name][:20]}.")
+        levels[name] = [levels[name][at] for at in dict.fromkeys([*places, *range(coder.unseen)])]
+    return levels
+
+
+def _drop_constants(learned: dict[str, Any]) -> None:
+    """New rows need not have the features that no design has."""
+    predictors = learned["predictors"].values()
+    designs = [design for each in predictors for design in (each["fixed"], *each["groups"])]
+    needed = {name for design in designs for column in design["columns"] for name, _ in column}
+    needed.update(*(each["offsets"] for each in predictors))
+    learned["constant"] = constant = [name for name in learned["features"] if name not in needed]
+    learned["features"] = [name for name in learned["features"] if name in needed]
+    learned["notes"] += [f"Column {name!r} is not used as a feature: it is constant." for name in constant]
+
+
+def _calibrate(learned: dict[str, Any], likelihood: Likelihood, rows: Rows) -> None:
+    """Fit the likelihood to the target's units, and check that it suits the target and the formula."""
+    target, main = learned["target"], learned["predictors"][""]
+    coders = {name: rows.coders[name] for name in learned["coded"]}
+    sample = response.as_batch(rows.sample.select([target, *likelihood.columns]), coders)
+    sample.levels, y = learned["levels"], sample[target]
+    counts = torch.from_numpy(rows.counts(rows.sample)) if rows.weights else None
+    calibration = likelihood.calibrate(y, sample, counts)
+    if calibration["link"] == "identity" and main["offsets"]:
+        rest = y - torch.from_numpy(offset(main, rows.sample) - main["offset"])
+        calibration = likelihood.calibrate(rest, sample, counts)
+    if likelihood.link in response.OF_CLASSES:  # the sample may lack the last
+        calibration = likelihood.calibrate(torch.cat([y, torch.tensor([coders[target].unseen - 1])]))
     likelihood.adopt(calibration)
-    response.check_target(likelihood, used, target, coders)
-    if exposure and likelihood.link in ("identity", "logit", "softmax"):
+    response.check_target(likelihood, rows.table, target, coders)
+    learned |= {"calibration": calibration, "latents": response.own_latents(likelihood, y, sample)}
+    if learned["exposure"] and likelihood.link in ("identity", "logit", *response.OF_CLASSES):
         raise InputError(
             f"model.exposure needs a log link, which the likelihood {likelihood.name} does not have; "
             "try likelihood=poisson or likelihood=negative_binomial."
         )
-
-    learned = {
-        **parts,
-        **survey.scaling(features),
-        "features": features,
-        "constant": constant,
-        "levels": levels,
-        "parents": find_parents(used, {group: levels[group] for group in parts["groups"]}),
-        "coded": sorted(coded),  # the columns that the likelihood gets as codes
-        "calibration": calibration,
-        "log_exposure": survey.log_exposure,
-        "reads": likelihood.columns,
-        "two_words": len(words) == 2,
-    }
-    if likelihood.link in ("identity", "log_scale") and not survey.varies(target):
-        raise InputError(f"The target {target!r} is the same in every usable row; there is nothing to fit.")
-    inflation = _check_design(learned, likelihood, used, survey, sample[target].double().numpy())
-    outputs = (likelihood.classes - 1,) if likelihood.classes else ()
-    scales = {
-        "intercept": torch.full(outputs, 5.0),
-        "coef": 2.5 * beyond(inflation).expand(*outputs, -1),
-        "group_sd": torch.full((len(parts["groups"]),), 2.5),
-    }
-    learned["scales"] = {
-        k: scale for k, scale in scales.items() if asked[f"{k}_prior"] is None and scale.numel()
-    }
-    return learned | {
-        "moved": {},
-        "rows": survey.rows,
-        "latents": likelihood.latents(sample[target], sample),
-    }, survey.sample
+    if likelihood.link == "softmax" and (main["offsets"] or learned["censored"]):
+        raise InputError("Classes with no order can have neither an offset nor censoring.")
+    if main["has_cutpoints"] and main["fixed"]["columns"][:1] != [[]]:
+        raise InputError("Under likelihood=ordinal the cutpoints are the intercept; leave out 0 + and - 1.")
 
 
-def _check_design(
-    learned: dict[str, Any], likelihood: Likelihood, table: Table, survey: Survey, y: np.ndarray
-) -> np.ndarray:
-    """Refuse a target that has no noise, note collinear features, and return each one's inflation."""
-    design, target = Design(learned), learned["target"]
-    groups = [design.coders[group] for group in learned["groups"]]
-    noisy = likelihood.built_in and likelihood.link in ("identity", "log_scale")
-    for group in groups:
-        if noisy and likelihood.link == "identity" and group.unseen == survey.rows:
-            raise InputError(
-                f"Each level of {group.column!r} has one row, so its effects cannot be told from the noise "
-                f"of the likelihood {likelihood.name}. Leave that group out."
-            )
-        degenerate.check_group(table, target, group, y, survey.rows, noisy=noisy)
-    if not len(design.labels) + 1 < len(y) <= MOST_CELLS / max(1, len(design.labels)):
-        return np.ones(len(design.labels))
-    matrix, y = design.matrix(survey.sample), np.log(y) if noisy and likelihood.link == "log_scale" else y
-    fit = least_squares(matrix, y - y.mean())
-    if noisy and not learned["exposure"]:
-        if fit.noise < degenerate.EXACT * y.std():
-            raise InputError(
-                f"The target {target!r} is an exact linear function of the features, so its noise has no "
-                "posterior. Leave out the features that it was computed from."
-            )
-        if groups and degenerate.fitted_exactly(matrix, [group(survey.sample) for group in groups], y):
-            raise InputError(
-                f"The features and the groups {learned['groups']} give the target {target!r} exactly, so its "
-                "noise has no posterior. Leave out those that it was computed from."
-            )
-    if tied := [label for label, is_tied in zip(design.labels, fit.tied[1:], strict=True) if is_tied]:
+def _place(
+    learned: dict[str, Any], name: str, likelihood: Likelihood, rows: Rows, y: np.ndarray | None
+) -> None:
+    """Give a predictor its start and default priors. ``y`` is a continuous target, on the link's scale."""
+    stored = learned["predictors"][name]
+    fit = fit_sample(stored, rows, np.zeros(len(rows.sample)) if y is None else y)
+    if fit and y is not None and not name:
+        degenerate.check_noise(learned, rows, y, fit.noise)
+    if fit and fit.tied.any():
+        fixed = Design(stored["fixed"], rows.coders)
+        tied = [fixed.labels[at] for at in np.flatnonzero(fit.tied) if fixed.columns[at]]
         learned["notes"].append(
             f"The features {tied[:10]} are collinear: only the prior tells their coefficients apart."
         )
-    return fit.inflation[1:]
-
-
-def used_columns(parts: Mapping[str, Any], reads: list[str], *, training: bool) -> list[str]:
-    """New rows need neither the target nor the features that were constant."""
-    first = [parts["target"], *parts.get("constant", [])] if training else []
-    names = [*first, *parts["features"], *parts["groups"], parts["exposure"], *reads]
-    return [name for name in dict.fromkeys(names) if name is not None]
+    scalars = {
+        latent: own["centre"] for latent, own in learned["latents"].items() if own["centre"] is not None
+    }
+    if not name:
+        place(stored, rows, fit, *map(float, (likelihood.centre, likelihood.unit, likelihood.start)))
+    elif name in scalars:
+        place(stored, rows, fit, scalars[name], 1.0, scalars[name])
+    else:
+        raise InputError(
+            f"The formula predicts {name!r}, but the likelihood {likelihood.name} has "
+            f"{list(scalars) or 'no latent'} to predict."
+        )

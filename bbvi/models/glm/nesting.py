@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from bbvi.data.table import Table
-from bbvi.models.glm.design import complete_chunks
+from bbvi.models.glm.survey import complete_chunks
 from bbvi.models.levels import Coder, labels, value_of
 
 

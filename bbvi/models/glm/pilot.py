@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ class _Point(Typical):
         super().__init__(held, rows)
         self.free, self.log_prior = free, torch.zeros(())
 
-    def __call__(self, name: str, prior: Distribution, init: Any = None) -> Tensor:
+    def __call__(self, name: str, prior: Distribution, init: Any = None, **options: Any) -> Tensor:
         if name in self.values or elementary(prior).has_enumerate_support:
             return super().__call__(name, prior, init)
         transform, self.priors[name] = bijection(prior), prior
@@ -53,11 +53,11 @@ class _Point(Typical):
 
 
 def find_mode(
-    model: GenerativeModel, batch: Batch, held: Values, effects: Collection[str], start: Values
+    model: GenerativeModel, batch: Batch, held: Values, effects: Mapping[str, int], start: Values
 ) -> Mode | None:
     """None for a model that is too wide, or has no finite gradient.
 
-    ``effects`` names latents whose last axis is a group's levels. Each step moves all other latents and one
+    ``effects`` gives the axis of a group's levels in some latents. Each step moves all other latents and one
     run of levels, whose own Hessian is diagonal and is eliminated first.
     """
     with torch.no_grad():
@@ -65,10 +65,6 @@ def find_mode(
     names = sorted(first.free, key=lambda name: name in effects)
     shapes = {name: first.free[name].shape for name in names}
     point = torch.cat([first.free[name].flatten() for name in names])
-    runs = [shapes[name][-1] for name in names if name in effects for _ in range(shapes[name][:-1].numel())]
-    dense, *blocks = torch.arange(len(point)).split([len(point) - sum(runs), *runs])
-    if len(dense) > MOST_PARAMETERS:
-        return None
 
     def unpack(vector: Tensor) -> Values:
         parts = vector.split([shape.numel() for shape in shapes.values()])
@@ -78,6 +74,13 @@ def find_mode(
         latent = _Point(held, unpack(vector), batch.size)
         return model(latent, batch).log_prob(batch[model.observed]).sum() + latent.log_prior  # type: ignore[index]
 
+    places = unpack(torch.arange(len(point)))
+    blocks = [
+        run for name, axis in effects.items() for run in places[name].movedim(axis, -1)[None].flatten(0, -2)
+    ]
+    dense = torch.arange(len(point) - sum(map(len, blocks)))
+    if len(dense) > MOST_PARAMETERS:
+        return None
     blocks = blocks or [dense[:0]]
     recent: list[tuple[float, Tensor]] = []  # the gains and errors of the last turn of each block
     for block in itertools.islice(itertools.cycle(blocks), MOST_STEPS):

@@ -7,17 +7,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from bbvi.core.bijections import bijection
 from bbvi.data.dataset import Batch
 from bbvi.data.table import Table
+from bbvi.distributions import Ordered
 from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood, resolve
+from bbvi.likelihoods.adapters import Typical
 from bbvi.likelihoods.likelihood import UndeclaredColumnError
 from bbvi.likelihoods.support import impossible
-from bbvi.models.glm.design import complete_chunks, refuse
-from bbvi.models.levels import Coder, zero_then_one
+from bbvi.models.glm.priors import bounds_of, in_words
+from bbvi.models.glm.survey import complete_chunks, refuse
+from bbvi.models.levels import Coder, value_of, zero_then_one
 
 MOST_CLASSES = 200
+OF_CLASSES = ("softmax", "cumulative")  # links
 
 
 def choose_likelihood(asked: Mapping[str, Any], two_words: bool = False) -> Likelihood:
@@ -35,8 +41,8 @@ def choose_likelihood(asked: Mapping[str, Any], two_words: bool = False) -> Like
 
 def with_columns_read(likelihood: Likelihood, table: Table) -> Likelihood:
     """The likelihood, with every column that it turns out to read among its ``columns``."""
-    for role in set(likelihood.roles) & set(likelihood.columns) - {c.casefold() for c in table.columns}:
-        raise InputError(f"The likelihood {likelihood.name} needs model.{role}, the name of a column.")
+    if roles := set(likelihood.roles) & set(likelihood.columns) - {c.casefold() for c in table.columns}:
+        raise InputError(f"The likelihood {likelihood.name} needs model.{min(roles)}, the name of a column.")
     while likelihood.takes_batch:
         head = table.select(likelihood.columns).take(slice(0, 2))
         try:
@@ -49,21 +55,48 @@ def with_columns_read(likelihood: Likelihood, table: Table) -> Likelihood:
 
 
 def target_levels(likelihood: Likelihood, target: str, levels: list[str], ordered: bool) -> list[str]:
-    """The levels in the order of their codes, which is their own if it was declared."""
+    """The levels in the order of their codes, which is their own if they are ``ordered``."""
     if len(levels) < 2:
         raise InputError(
             f"The target {target!r} is {levels[0]!r} in every usable row; there is nothing to fit."
         )
     if len(levels) == 2:
         return levels if ordered else zero_then_one(levels)
-    if likelihood.link != "softmax":
+    if likelihood.link not in OF_CLASSES:
         raise InputError(
             f"The target {target!r} is text with {len(levels):,} values, such as {levels[:4]}, which the "
-            f"likelihood {likelihood.name} cannot describe. For classes, use likelihood=categorical."
+            f"likelihood {likelihood.name} cannot describe. For classes, use likelihood=categorical "
+            "or likelihood=ordinal."
         )
     if len(levels) > MOST_CLASSES:
         raise InputError(f"The target {target!r} has {len(levels):,} classes; the limit is {MOST_CLASSES}.")
+    if (
+        likelihood.link == "cumulative"
+        and not ordered
+        and any(isinstance(value_of(level), str) for level in levels)
+    ):
+        raise InputError(
+            f"The order of the classes of {target!r}, {levels[:10]}, is unknown. List them from the lowest, "
+            f"as in model.reference={{{target}: [low, high]}} or in factor({target}, levels = c(...))."
+        )
     return levels
+
+
+def own_latents(likelihood: Likelihood, y: Tensor, batch: Batch) -> dict[str, dict[str, Any]]:
+    """What is kept of each of a likelihood's latents. Only those with ``bounds`` can take another prior."""
+    likelihood.typical(y.to(torch.get_default_dtype()), batch, declared := Typical(rows=len(y)))
+    found = {}
+    for name, prior in declared.priors.items():
+        start, elements = declared.values[name].detach(), prior.prior if isinstance(prior, Ordered) else prior
+        simple = not elements.event_shape and not elements.support.is_discrete  # type: ignore[union-attr]
+        found[name] = {
+            "start": start,
+            "bounds": bounds_of(elements) if simple else None,
+            "centre": float(bijection(prior).inv(start)) if simple and not start.dim() else None,
+            "prior": in_words(elements),
+            "moved": None,
+        }
+    return found
 
 
 def numbers(table: Table, name: str, coders: Mapping[str, Coder]) -> np.ndarray:

@@ -1,80 +1,123 @@
-"""A fitted regression's predictions and its closing lines."""
+"""A fitted regression in the data's units: its parameters, predictions and closing lines."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-import torch
 
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Latent, Values
+from bbvi.core.presenter import Presenter
 from bbvi.core.summary import summarise
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.figures import Figure
+from bbvi.models.glm import figures, statement
+from bbvi.models.glm.density import RegressionDensity
+from bbvi.models.glm.preprocessing import RegressionPreprocessor
 from bbvi.models.predictive import draws_for, predictions
 from bbvi.torch_state import generator
-
-if TYPE_CHECKING:
-    from bbvi.models.glm.model import GLM
 
 SHOWN_PARAMETERS = 16
 
 
-def predict(model: GLM, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
-    """The response with its interval, or the predictor's if the likelihood offers only `log_prob`."""
+class RegressionPresenter(RegressionDensity, RegressionPreprocessor, Presenter):
+    """Undoes the standardising, and predicts for old and new groups."""
 
-    def predictor(latent: Latent, batch: Batch) -> Any:
-        return SimpleNamespace(mean=model.predictor(latent, batch))
+    def report(self, draws: Values) -> Values:
+        main, long = _reported(self, draws)
+        return main | long
 
-    count = min(draws_for(len(data)), len(approximation.weighted()[1]))
-    draws = _with_new_groups(approximation.sample(count, 0), model.learned["groups"])
-    for columns in predictions(model, draws, data, model.likelihood.classes or 1):
-        if not columns:
-            break
-        yield _classes(model, columns["probabilities"]) if "probabilities" in columns else columns
-    else:
-        return
-    for columns in predictions(predictor, draws, data):
-        yield dict(zip(("predictor", "predictor_q05", "predictor_q95"), columns.values(), strict=True))
+    def dims(self) -> dict[str, list[str]]:
+        dims = {name: axes for each in self.predictors.values() for name, axes in each.dims().items()}
+        return dims | {"cutpoints": ["threshold"]} if self.likelihood.link == "cumulative" else dims
+
+    def coords(self) -> dict[str, list[Any]]:
+        coords = {axis: labels for each in self.predictors.values() for axis, labels in each.coords().items()}
+        coords |= {f"{group}_level": self.levels[group] for group in self.learned["groups"]}
+        classes = self.levels.get(self.learned["target"], [])
+        if self.likelihood.link == "cumulative":
+            coords["threshold"] = [f"{lower}|{upper}" for lower, upper in itertools.pairwise(classes)]
+        return coords | {"class": classes[1:]} if self.likelihood.classes else coords
+
+    def for_new_rows(self, draws: Values, data: Dataset, repeatable: bool = False) -> Values:
+        """With effects for each level that training did not have, drawn from its group's population."""
+        coders, longer = self.group_coders(data.table), dict(draws)
+        terms = [
+            pair for each in self.predictors.values() for pair in each.with_sds(each.standardised(draws))
+        ]
+        for index, (effects, sds) in enumerate(terms):
+            if effects.group in coders and (count := coders[effects.group].unseen - effects.levels):
+                longer[effects.name] = effects.with_new_levels(
+                    draws, sds, count, generator(index) if repeatable else None
+                )
+        return longer
+
+    def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+        """The response with its interval, or the predictor's if the likelihood offers only `log_prob`."""
+
+        def predictor(latent: Latent, batch: Batch) -> Any:
+            return SimpleNamespace(mean=self.predictor(latent, batch))
+
+        count = min(draws_for(len(data)), len(approximation.weighted()[1]))
+        draws, classes = (
+            self.for_new_rows(approximation.sample(count, 0), data, repeatable=True),
+            self.levels.get(self.learned["target"], []),
+        )
+        for columns in predictions(
+            self.response, draws, data, self.likelihood.classes or self.likelihood.grades or 1
+        ):
+            if not columns:
+                break
+            yield _of_classes(classes, columns["probabilities"]) if "probabilities" in columns else columns
+        else:
+            return
+        for columns in predictions(predictor, draws, data):
+            yield dict(zip(("predictor", "predictor_q05", "predictor_q95"), columns.values(), strict=True))
+
+    def statement(self) -> list[str]:
+        return statement.lines(self)
+
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        return figures.figures(self, approximation, sample)
+
+    def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
+        lines = [
+            f"Regression of {self.learned['target']!r} with the likelihood {self.likelihood.name}.",
+            *statement.coding(self),
+        ]
+        draws, weights = approximation.weighted()
+        table = summarise(_reported(self, draws)[0], weights, self.dims(), self.coords())
+        shown = table[:SHOWN_PARAMETERS]
+        width = max(map(len, shown["parameter"]), default=0)
+        for row in shown.itertuples():
+            lines.append(
+                f"{row.parameter:<{width}}  {row.mean:>10.4g}   90% from {row.q05:.4g} to {row.q95:.4g}"
+            )
+        if len(table) > len(shown):
+            lines.append(f"The summary has {len(table) - len(shown):,} more.")
+        return lines
 
 
-def _with_new_groups(draws: Values, groups: list[str]) -> Values:
-    """Append the effect of a level never seen: a draw from the population of that column's levels."""
-    draws = dict(draws)
-    for index, group in enumerate(groups):
-        effect = draws[f"{group}_effect"]
-        ranks = torch.rand(*effect.shape[:-1], 1, generator=generator(index)).argsort(0)
-        noise = torch.special.ndtri((ranks + 0.5) / len(ranks))
-        sd = draws["group_sd"][:, index].reshape(-1, *[1] * (effect.dim() - 1))
-        draws[f"{group}_effect"] = torch.cat([effect, sd * noise], -1)
-    return draws
+def _reported(model: RegressionDensity, draws: Values) -> tuple[Values, Values]:
+    """The main parameters, and the long arrays of effects and weights."""
+    main: Values = {}
+    long: Values = {}
+    own = dict(draws)
+    for predictor in model.predictors.values():
+        found = predictor.report(draws)
+        main, long = main | found[0], long | found[1]
+        own = {name: value for name, value in own.items() if name not in predictor.latents}
+    if model.likelihood.link == "cumulative":
+        first = model.predictors[""]
+        own["cutpoints"] = own["cutpoints"] - first.reported_intercept(first.standardised(draws))[..., None]
+    return main | own, long
 
 
-def _classes(model: GLM, probabilities: np.ndarray) -> dict[str, Any]:
-    classes = model.levels.get(model.learned["target"], range(probabilities.shape[1]))
+def _of_classes(classes: list[Any], probabilities: np.ndarray) -> dict[str, Any]:
+    classes = classes or list(range(probabilities.shape[1]))
     columns = {f"probability[{name}]": column for name, column in zip(classes, probabilities.T, strict=True)}
     return {"prediction": np.array(classes, dtype=object)[probabilities.argmax(1)], **columns}
-
-
-def describe(model: GLM, approximation: Approximation) -> list[str]:
-    target, groups = model.learned["target"], model.learned["groups"]
-    lines = [f"Regression of {target!r} with the likelihood {model.likelihood.name}."]
-    if levels := model.levels.get(target):
-        coding = f"{levels[-1]!r} counts as 1 and {levels[0]!r} as 0"
-        lines.append(f"Log odds are against the class {levels[0]!r}." if model.outputs else f"{coding}.")
-    if references := [f"{n}={model.levels[n][0]}" for n in model.learned["features"] if n in model.levels]:
-        lines.append(f"Reference levels: {', '.join(references)}.")
-
-    draws, weights = model.summarised(approximation)
-    for group in groups:
-        del draws[f"{group}_effect"]
-    table = summarise(draws, weights, model.dims(), model.coords())
-    shown = table[:SHOWN_PARAMETERS]
-    width = shown["parameter"].str.len().max()
-    for row in shown.itertuples():
-        lines.append(f"{row.parameter:<{width}}  {row.mean:>10.4g}   90% from {row.q05:.4g} to {row.q95:.4g}")
-    if len(table) > len(shown):
-        lines.append(f"The summary has {len(table) - len(shown):,} more.")
-    return lines

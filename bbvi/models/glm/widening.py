@@ -5,16 +5,20 @@ A normal prior of scale s moves an estimate b of standard error e by about b·e/
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import HalfNormal, LogNormal
 
+from bbvi.core.bijections import bijection
 from bbvi.core.latent import Values
-from bbvi.data.dataset import Batch
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.distributions import Ordered
 from bbvi.models.glm.pilot import Mode, find_mode
+from bbvi.models.glm.predictor import Predictor
+from bbvi.models.glm.priors import Prior
 
 if TYPE_CHECKING:
     from bbvi.models.glm.model import GLM
@@ -27,6 +31,7 @@ FAR = 2.0  # prior sds; a default that puts an estimate further out would distor
 STRONG, CLEAR = 5.0, 3.0  # standard errors from zero: to overrule a default, and to go on widening
 ROOM = 3.0  # a widened scale, over the estimate
 CROWDED = 0.7  # an sd over its prior's scale. The pilot's sds are shrunk, so this errs low.
+SD_PER_MAD = 1.4826  # of a normal
 
 
 def beyond(ratio: np.ndarray) -> Tensor:
@@ -34,84 +39,105 @@ def beyond(ratio: np.ndarray) -> Tensor:
     return torch.from_numpy(np.where(ratio > INFLATED, ratio, 1.0))
 
 
-def widen(model: GLM, batch: Batch, matrix: Tensor, share: float) -> None:
-    """Widen ``model.learned["scales"]`` by pilot fits to ``batch``, which is this ``share`` of the rows.
+def widen(model: GLM, sample: Dataset) -> None:
+    """Widen the scales in ``model.learned`` by pilot fits to some rows.
 
     Where the link saturates, a slope is decided by the bulk of a skewed feature and not by its sd, so the
     pilot starts from priors on that scale. In the end a default is kept wherever it would do no harm.
     """
-    scales = model.learned["scales"]
-    usual = dict(scales)
-    if "coef" in scales:
-        skew = beyond(1 / _bulk(matrix.numpy()))
-        scales["coef"] = scales["coef"] * skew
-        if (
-            "intercept" in scales
-        ):  # it is the predictor at the features' means, which may be far from the bulk
-            offsets = (scales["coef"] * matrix.median(0).values)[..., skew > 1]
-            scales["intercept"] = scales["intercept"].hypot(offsets.norm(dim=-1))
-    groups, mode, least = [f"{group}_effect" for group in model.learned["groups"]], None, STRONG
+    batch = sample.batch(sample.random_rows(PILOT_ROWS, 0))
+    usual = {name: dict(each.stored["scales"]) for name, each in model.predictors.items()}
+    stale = any([_follow_bulk(each, batch) for each in model.predictors.values()])  # noqa: C419
+    mode, least, growth = None, STRONG, (model.learned["rows"] / batch.size) ** 0.5  # of z, in all the rows
     for _ in range(ROUNDS):
-        held = {"group_sd": model.scale("group_sd").expand(len(groups))} if groups else {}
-        try:
-            found = find_mode(model, batch, held, groups, mode.values if mode else {})
-        except RuntimeError:  # a likelihood of the user's that has no second derivative
-            found = None
-        if found is None:
+        if stale:
+            model.adopt(model.learned)
+        if (found := _pilot(model, batch, mode.values if mode else {})) is None:
             break
         mode = found
-        wider, moved = _wider(model, mode, least * share**0.5), _moved(model, mode, STRONG * share**0.5)
-        if not wider and not moved:
+        changes = [_make_room(each, mode, least / growth) for each in model.predictors.values()]
+        if not (stale := _move(model, mode, STRONG / growth) or any(changes)):
             break
-        scales |= wider
-        model.learned["moved"] |= moved
-        model.adopt(model.learned)
         least = CLEAR
-    for name in usual.keys() & {"intercept", "coef"} if mode else ():
-        harmful = _holds_back(mode.values[name], mode.errors[name], usual[name])  # type: ignore[union-attr]
-        scales[name] = scales[name].where(harmful, usual[name])
+    for name, predictor in model.predictors.items() if mode else ():
+        scales = predictor.stored["scales"]
+        for kind, (size, error) in _estimates(predictor, mode).items():  # type: ignore[arg-type]
+            scales[kind] = scales[kind].where(_holds_back(size, error, usual[name][kind]), usual[name][kind])
 
 
-def _wider(model: GLM, mode: Mode, least: float) -> Values:
-    """New scales for the default priors that hold back an estimate ``least`` standard errors from zero."""
-    scales, found = model.learned["scales"], {}
-    for name in scales.keys() & {"intercept", "coef"}:
-        size, error = mode.values[name].abs(), mode.errors[name]
+def _follow_bulk(predictor: Predictor, batch: Batch) -> bool:
+    matrix, scales = predictor.matrix(batch)[:, predictor.slopes].numpy(), predictor.stored["scales"]
+    gaps = np.abs(matrix - (medians := np.median(matrix, axis=0)))
+    bulk = [SD_PER_MAD * np.median(gap[gap > 0]) if gap.any() else 1.0 for gap in gaps.T]
+    skew = beyond(1 / np.array(bulk))
+    scales["coef"] = scales["coef"] * skew
+    offsets = (scales["coef"] * torch.from_numpy(medians))[
+        skew > 1
+    ]  # the intercept is at the means, not the bulk
+    scales["intercept"] = scales["intercept"].hypot(offsets.norm())
+    return bool((skew > 1).any())
+
+
+def _pilot(model: GLM, batch: Batch, start: Values) -> Mode | None:
+    """With the sds of groups and smooths held at their priors' scales."""
+    held: Values = {}
+    axes = {}
+    for predictor in model.predictors.values():
+        for kind in predictor.parameters.keys() & {"group_sd", "smooth_sd"}:
+            held |= predictor.parameters[kind].split(predictor.parameters[kind].scale)
+        for effects in predictor.effects:
+            axes[effects.name] = -2 if effects.correlation else -1
+            held |= {effects.correlation: torch.eye(effects.width)} if effects.correlation else {}
+    try:
+        return find_mode(model, batch, held, axes, start)
+    except RuntimeError:  # a likelihood of the user's that has no second derivative
+        return None
+
+
+def _estimates(predictor: Predictor, mode: Mode) -> dict[str, tuple[Tensor, Tensor]]:
+    found = {kind: each for kind, each in predictor.parameters.items() if kind in ("intercept", "coef")}
+    return {
+        kind: (each.assemble(mode.values).abs(), each.assemble(mode.errors)) for kind, each in found.items()
+    }
+
+
+def _make_room(predictor: Predictor, mode: Mode, least: float) -> bool:
+    """Widen the priors that hold back an estimate ``least`` standard errors from zero, or crowd an sd."""
+    scales, wanted = predictor.stored["scales"], {}
+    for kind, (size, error) in _estimates(predictor, mode).items():
         cramped = (
-            (size > least * error) & _holds_back(size, error, scales[name]) & (FAR * size > scales[name])
+            (size > least * error) & _holds_back(size, error, scales[kind]) & (FAR * size > scales[kind])
         )
-        if cramped.any():
-            found[name] = scales[name].where(~cramped, ROOM * size)
-    if "group_sd" in scales:
-        effects = model.own_effects(mode.values).values()
-        sds = torch.stack([effect.square().mean().sqrt() for effect in effects])
-        if (cramped := sds > CROWDED * scales["group_sd"]).any():
-            found["group_sd"] = scales["group_sd"].where(~cramped, ROOM * sds)
-    return found
+        wanted[kind] = size.where(cramped, 0.0)
+    if predictor.effects:
+        sds = torch.cat(
+            [each.by_column(mode.values).flatten(0, -2).square().mean(0).sqrt() for each in predictor.effects]
+        )
+        wanted["group_sd"] = sds.where(sds > CROWDED * scales["group_sd"], 0.0)
+    scales |= {kind: scales[kind].maximum(ROOM * size) for kind, size in wanted.items()}
+    return any(size.any() for size in wanted.values())
 
 
-def _moved(model: GLM, mode: Mode, least: float) -> dict[str, list[Any]]:
-    """As `_wider`, for a built-in likelihood's own latents.
-
-    A log-normal prior is moved to the estimate, as a wider one would reach values that overflow.
-    """
-    found: dict[str, list[Any]] = {}
-    for name in mode.priors.keys() - model.own_priors():
-        prior, log, error = mode.priors[name], mode.values[name], mode.errors[name]
-        if name == "sigma" and isinstance(prior, HalfNormal) and log.exp() > CROWDED * prior.scale:
-            found[name] = ["HalfNormal", ROOM * float(log.exp())]
+def _move(model: GLM, mode: Mode, least: float) -> bool:
+    """The same for the likelihood's latents. A log-normal is moved, as a wider one would overflow."""
+    found = {}
+    for name in (model.learned["latents"].keys() & mode.priors.keys()) - model.own_priors():
+        prior, free, error = mode.priors[name], mode.values[name], mode.errors[name]
+        size = float(bijection(prior)(free).abs().max())
+        if isinstance(prior, HalfNormal) and size > CROWDED * prior.scale:
+            found[name] = Prior("HalfNormal", (ROOM * size,))
+        elif isinstance(prior, Ordered) and size > prior.prior.stddev.max():
+            found[name] = Prior("Normal", (0.0, ROOM * size))
         elif isinstance(prior, LogNormal):
-            gap = (log - prior.loc).abs()
+            gap = (free - prior.loc).abs()
             if gap > least * error and _holds_back(gap, error, prior.scale):
-                found[name] = ["LogNormal", float(log), float(prior.scale)]
-    return found
+                found[name] = Prior("LogNormal", (float(free), float(prior.scale)))
+    for name, moved in found.items():
+        model.learned["latents"][name]["moved"] = str(
+            moved._replace(values=tuple(float(f"{value:.3g}") for value in moved.values))
+        )
+    return bool(found)
 
 
-def _holds_back(estimate: Tensor, error: Tensor, scale: Tensor) -> Tensor:
-    return ((estimate.abs() + error) * error > PULL * scale**2) | (estimate.abs() > FAR * scale)
-
-
-def _bulk(matrix: np.ndarray) -> np.ndarray:
-    """Each column's spread by the median absolute deviation, among the rows that are not at its median."""
-    gaps = np.abs(matrix - np.median(matrix, axis=0))
-    return np.array([1.4826 * np.median(gap[gap > 0]) if gap.any() else 1.0 for gap in gaps.T])
+def _holds_back(size: Tensor, error: Tensor, scale: Tensor) -> Tensor:
+    return ((size + error) * error > PULL * scale**2) | (size > FAR * scale)

@@ -22,6 +22,10 @@ def learned(data, **keywords):
     return model
 
 
+def scale(model, name):
+    return float(model.predictors[""].parameters[name].scale)
+
+
 def summary(model, data, **settings):
     return bbvi.fit(model, data, **settings).summary().set_index("parameter")
 
@@ -78,8 +82,8 @@ def test_large_counts_and_group_sds_get_room():
     model = learned(
         {"site": site, "y": random.poisson(np.exp(16 + effects[site]))}, groups="site", likelihood="poisson"
     )
-    assert model.scale("group_sd") > 2.5 * effects.std()
-    assert model.scale("intercept") > 2.5 * 14
+    assert scale(model, "group_sd") > 2.5 * effects.std()
+    assert scale(model, "intercept") > 2.5 * 14
 
 
 def test_ordinary_data_and_given_scales_are_left_alone():
@@ -91,10 +95,10 @@ def test_ordinary_data_and_given_scales_are_left_alone():
         "y": random.binomial(1, special.expit(0.3 * x + random.normal(size=20)[site])),
     }
     model = learned(data, groups="site", likelihood="bernoulli")
-    assert [float(model.scale(name)) for name in ("intercept", "coef", "group_sd")] == [5, 2.5, 2.5]
+    assert [float(scale(model, name)) for name in ("intercept", "coef", "group_sd")] == [5, 2.5, 2.5]
     assert model.own_priors() == set()
     model = learned(strong_data("skewed")[0], likelihood="bernoulli", coef_prior=2.5)
-    assert (model.scale("coef"), model.own_priors()) == (2.5, {"coef"})
+    assert (scale(model, "coef"), model.own_priors()) == (2.5, {"coef"})
 
 
 def test_a_resumed_run_keeps_the_priors_that_it_had(tmp_path):

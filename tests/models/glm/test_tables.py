@@ -113,9 +113,9 @@ def test_learning_in_chunks_changes_nothing(frame, monkeypatch):
     chunked, data = prepared(frame.sort_values("colour"), groups="site")
     assert len(data) == ROWS - 2
     assert chunked.levels == whole.levels
-    for name in ("mean", "sd"):
-        torch.testing.assert_close(chunked.learned[name], whole.learned[name])
-    assert float(whole.learned["sd"][0]) == pytest.approx(frame.x.std(ddof=0))
+    first, second = whole.predictors[""].design, chunked.predictors[""].design
+    torch.testing.assert_close((first.mean, first.sd), (second.mean, second.sd))
+    assert float(first.sd[1]) == pytest.approx(frame.x.std(ddof=0))
 
 
 def test_useless_default_features_are_named_and_cost_no_rows(frame):
@@ -143,28 +143,31 @@ def test_nested_labels_are_told_apart_by_their_parent(frame):
     posterior = with_draws(model, intercept=0.0, group_sd=[1.0, 1.0], sigma=1.0, **effects)
     rows = posterior.predict({"site": [7, 7, 8], "colour": ["red", "blue", "red"]})
     expected = [pairs.index("red:7"), pairs.index("blue:7"), 0]
-    np.testing.assert_allclose((rows.prediction - model.centre) / model.unit, expected, atol=1e-9)
+    np.testing.assert_allclose(
+        (rows.prediction - model.predictors[""].centre) / model.predictors[""].unit, expected, atol=1e-9
+    )
 
 
 def test_nested_groups_keep_independent_priors_and_add_up_on_any_new_row(frame):
     frame = frame.assign(area=frame.site > 7, plot=frame.site * 10 + (frame.x > 1000))
     groups, sds = ["plot", "area", "colour", "site"], [0.5, 1.0, 1.5, 2.0]
     model, data = prepared(frame, features=[], groups=groups)
-    assert {child: found[0] for child, found in model.learned["parents"].items()} == {
-        "site": "area",
-        "plot": "site",
-    }
+    parents = {each.group: each.parent[0] for each in model.predictors[""].effects if each.parent}
+    assert parents == {"site": "area_effect", "plot": "site_effect"}
     latent = Scoring({"intercept": torch.tensor(0.0), "group_sd": torch.tensor(sds)})
     with seeded(0):
         model.predictor(latent, data.whole())
     posterior = with_draws(model, sigma=1.0, **{name: value.numpy() for name, value in latent.values.items()})
-    effects = [posterior.mean[f"{group}_effect"].numpy() / model.unit for group in groups]
+    effects = [posterior.mean[f"{group}_effect"].numpy() / model.predictors[""].unit for group in groups]
     expected = sum(stats.norm.logpdf(effect, 0, sd).sum() for effect, sd in zip(effects, sds, strict=True))
     expected += stats.norm.logpdf(0, 0, 5) + stats.halfnorm.logpdf(sds, 0, 2.5).sum()
     assert float(latent.log_prior) == pytest.approx(expected)
     rows = posterior.predict({"plot": ["20", "new"], "area": [1, 1], "colour": ["red"] * 2, "site": [7, 7]})
     above = effects[1][1] + effects[2][2] + effects[3][1]
-    np.testing.assert_allclose((rows.prediction - model.centre) / model.unit, [above + effects[0][0], above])
+    np.testing.assert_allclose(
+        (rows.prediction - model.predictors[""].centre) / model.predictors[""].unit,
+        [above + effects[0][0], above],
+    )
 
 
 def test_a_matrix_stands_for_its_columns(frame):

@@ -1,0 +1,1 @@
+"""Formulas in lme4's syntax. A formula is data: it is parsed and walked, and never run as code."""
