@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution, constraints
+from torch.distributions import Categorical, Distribution, NegativeBinomial, Poisson, constraints
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -106,6 +106,8 @@ def outcome(distribution: Any, kind: Literal["mean", "sample"], rows: int) -> Te
     try:
         if kind == "sample":
             value = sample(distribution)
+            if isinstance(distribution, Poisson | NegativeBinomial):  # torch's counts wrap around at 2⁶³
+                value = torch.where(value < 0, distribution.mean, value)
         else:
             value = distribution.probs if isinstance(distribution, Categorical) else distribution.mean
     except LACKING:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal, Normal
 
 import bbvi
+from bbvi.distributions import RandomWalk
 from bbvi.models.custom import rows
 from bbvi.training import checkpoint
 
@@ -126,18 +127,26 @@ def test_effects_that_sum_to_zero_take_no_new_group():
         posterior.predict({"g": 4})
 
 
-def test_a_walk_that_is_indexed_by_time_is_forecast():
-    def walk(latent, batch):
-        t = batch["t"].long()
-        return Normal(latent("steps", Normal(torch.zeros(int(t.max()) + 1), 4.0)).cumsum(0)[t], 2.0)
+def walk_by_index(latent, batch):
+    t = batch["t"].long()
+    return Normal(latent("steps", Normal(torch.zeros(int(t.max()) + 1), 4.0)).cumsum(0)[t], 2.0)
 
+
+def walk_as_a_process(latent, batch):
+    return Normal(latent("level", RandomWalk(batch["t"], 4.0, Normal(0.0, 4.0))), 2.0)
+
+
+@pytest.mark.parametrize("walk", [walk_by_index, walk_as_a_process])
+def test_a_walk_is_forecast(walk, tmp_path):
     mean = variance = 0.0
     for y in TABLE["y"]:  # the Kalman filter
         gain = (variance + 16) / (variance + 20)
         mean, variance = mean + gain * (y - mean), 4 * gain
-    found, sd = fit(walk).predict({"t": [24, 33]}), np.sqrt(variance + 16 * np.array([1, 10]) + 4)
+    loaded, new = both(walk, tmp_path)[1], {"t": [24, 33]}
+    found, sd = loaded.predict(new), np.sqrt(variance + 16 * np.array([1, 10]) + 4)
     np.testing.assert_allclose((found["prediction"] - mean) / sd, 0, atol=0.1)
     np.testing.assert_allclose((found["q95"] - mean) / sd, 1.645, atol=0.15)
+    assert loaded.expected(new, 2000).diff().var() == pytest.approx(9 * 16, rel=0.1)  # one path for both
 
 
 def test_new_rows_get_their_locals_under_the_training_scale():

@@ -6,11 +6,12 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import Categorical, Dirichlet, MultivariateNormal, Normal
+from torch.distributions import Categorical, Dirichlet, MultivariateNormal, Normal, Poisson
 
 import bbvi
 from bbvi.models import GLM, VAE, LinearRegression, latent_figures
 from bbvi.results.export import tree
+from bbvi.results.report import statement
 
 RANDOM = np.random.default_rng(0)
 X, SITES = RANDOM.normal(size=30), np.tile(["c", "a", "b"], 10)
@@ -114,6 +115,13 @@ def test_the_prior_predictive_has_the_priors_moments():
     np.testing.assert_allclose(np.cov(draws["y"].T), 9 * DESIGN[:4] @ DESIGN[:4].T + np.eye(4), atol=0.5)
 
 
+def test_a_vague_prior_gives_no_negative_counts():
+    def counts(latent, batch):
+        return Poisson(latent("a", Normal(0.0, 100.0)).exp())
+
+    assert bbvi.prior_predictive(counts, {"y": [1]}, 50, "y")["y"].min() == 0
+
+
 def test_a_prior_that_cannot_be_drawn_from_is_refused():
     def weighted(latent, batch):
         latent.factor("pull", -(latent("a", Normal(0.0, 1.0)) ** 2))
@@ -172,6 +180,16 @@ def test_the_report_states_the_model(run):
         "y ~ Normal(loc=f(slope, level, site, x), scale=1)\nslope ~ Normal(loc=0, scale=3)\nlevel[3] ~"
         in page
     )
+
+
+def test_a_locals_prior_is_stated_by_its_parents():
+    def schools(latent, batch):
+        return Normal(latent.local("effect", Normal(latent("mu", Normal(0.0, 5.0)), 2.0)), batch["sd"])
+
+    posterior = bbvi.fit(schools, {"y": [1, 5, 3], "sd": [1, 2, 3]}, observed="y")
+    with posterior.predicting():
+        lines = statement.lines(posterior.model, posterior.sample(9), posterior.data, independent=True)
+    assert lines[::2] == ["y ~ Normal(loc=effect, scale=sd)", "effect[rows] ~ Normal(loc=mu, scale=2)"]
 
 
 def test_a_series_is_drawn_along_its_axis_and_effects_are_not():

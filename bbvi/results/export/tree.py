@@ -43,6 +43,7 @@ POSTERIOR_CELLS = 2**22
 POINTWISE_CELLS = 10**7  # draws × rows
 SIMULATED_CELLS = 2**20  # draws × values, in each group that is simulated
 PRIOR_DRAWS, FEWEST_SIMULATED = 200, 20
+SINGLE_RANGE = 100  # values up to so many times their range keep five digits of it in float32
 USUAL_WIDTH = 4  # rows of more observed cells count as several
 OBSERVED_CELLS, CHUNK_ROWS = 2**20, 2**14
 CODED_ROWS = 8
@@ -230,8 +231,7 @@ class _Groups:
         scene = Scene(self.model.response, {k: v[first] for k, v in draws.items()}, data.whole(), not fitted)
         if (copies := outcomes(scene, "sample", count, seed)) is None:
             raise UnavailableError("the model's distribution cannot be sampled")
-        copies = self.model.report_observed(copies, scene.batch)[0]
-        self._add("posterior_predictive", str(self.model.observed), self.observed_axes, copies, drawn=True)
+        self._add_simulated("posterior_predictive", self.model.report_observed(copies, scene.batch)[0])
 
     def add_prior(self, draws: Values, data: Dataset) -> None:
         """With observations simulated from it, if the file has real ones to hold them against."""
@@ -241,9 +241,7 @@ class _Groups:
         latents, observations = draw_prior(self.model, data.whole(), _affordable(PRIOR_DRAWS, cells))
         self.add_draws({k: v for k, v in latents.items() if k in self.variables["posterior"]}, "prior")
         if observations is not None and OBSERVED in self.variables:
-            self._add(
-                "prior_predictive", str(self.model.observed), self.observed_axes, observations, drawn=True
-            )
+            self._add_simulated("prior_predictive", observations)
 
     def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
         count = min((len(value) for value in draws.values()), default=0)
@@ -278,6 +276,18 @@ class _Groups:
         if axis in SAMPLES:
             return axis[1:-1]
         return self.names("axis", axis) if axis != ROW else self.names("rows", "row")
+
+    def _add_simulated(self, group: str, values: Tensor) -> None:
+        """In half the bytes, if the values are not so close together that their rounding would show."""
+        low, high = values.nan_to_num().aminmax()
+        fits = max(-low, high) < min(SINGLE_RANGE * (high - low), torch.finfo(torch.float32).max)
+        self._add(
+            group,
+            str(self.model.observed),
+            self.observed_axes,
+            values.float() if fits else values,
+            drawn=True,
+        )
 
     def _add(self, group: str, name: str, axes: list[str], value: Tensor, *, drawn: bool) -> None:
         array = value.numpy()

@@ -33,9 +33,9 @@ def lines(model: Model, draws: Values, data: Dataset, independent: bool) -> list
     batch = data.batch(data.random_rows(ROWS, 0)) if independent else data.whole()
     model(handle := Named(Fresh(unlike_draws(draws)[0], batch.size)), batch)
     kept = {name: value for name, value in draws.items() if not (independent and name in handle.locals)}
-    run, other = (scored(model, batch, draw) for draw in unlike_draws(kept))
-    values, parameters = run.values, _parameters(model, run)
-    changes = {name: (values | {name: other.values[name]}, batch) for name in run.priors}
+    values, other = (scored(model, batch, draw).values for draw in unlike_draws(kept))
+    parameters = _parameters(model, run := scored(model, batch, values))
+    changes = {name: (values | {name: other[name]}, batch) for name in run.priors}
     changes = dict(list(changes.items())[:MOST_INPUTS])
     for name in [name for name in data.table.columns if torch.is_tensor(batch.get(name))][:MOST_INPUTS]:
         changes.setdefault(
@@ -72,9 +72,9 @@ def _parameters(model: Model, run: Any) -> Parameters:
 def _given(distribution: Any) -> Values:
     """The parameters that it was built from; a wrapper's are those of what it wraps."""
     state = getattr(distribution, "__dict__", {})
-    names: list[str] = []
+    names = [name for name in state if not name.startswith("_")]
     with suppress(NotImplementedError, AttributeError):
-        names = list(distribution.arg_constraints)
+        names = list(distribution.arg_constraints) or names
     lazy = {"probs", "logits", "covariance_matrix", "precision_matrix", "scale_tril"} - state.keys()
     found = {name: getattr(distribution, name, None) for name in names if name not in lazy}
     inner = (_given(part) for part in state.values() if isinstance(part, Distribution))
