@@ -188,6 +188,5 @@ def _runs(values: np.ndarray) -> Iterator[slice]:
 
 
 def _is_numeric(kind: pa.DataType) -> bool:
-    types = pa.types
-    tests = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal, types.is_null
-    return any(test(kind) for test in tests)
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+    return kind in (pa.bool_(), pa.null()) or any(test(kind) for test in tests)

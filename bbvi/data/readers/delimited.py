@@ -57,13 +57,11 @@ def read_delimited(file: TextFile, conventions: Conventions) -> Table:
 
 
 def _first_lines(file: TextFile) -> list[str]:
-    lines, size = [], 0
+    lines, size = list[str](), 0
     with closing(file.lines()) as source:
-        for line in source:
+        while len(lines) < (SAMPLE_ROWS if size < SAMPLE_CHARACTERS else 10) and (line := next(source, "")):
             lines.append(line)
             size += len(line)
-            if len(lines) >= SAMPLE_ROWS or (size >= SAMPLE_CHARACTERS and len(lines) >= 10):
-                break
     return lines
 
 

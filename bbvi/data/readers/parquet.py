@@ -78,8 +78,6 @@ def _open(files: list[Path], base: Path) -> Any:
 
     schemas = [pq.read_schema(file) for file in files]
     for file, schema in zip(files, schemas, strict=True):
-        if len(set(schema.names)) < len(schema.names):
-            raise InputError(f"its column names repeat: {schema.names[:30]}.")
         if differing := set(schema.names) ^ set(schemas[0].names):
             raise InputError(f"{file} and {files[0]} differ in the columns {some(sorted(differing))}.")
     streaming = ds.ParquetFragmentScanOptions(use_buffered_stream=True, buffer_size=2**20, pre_buffer=False)
