@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -40,6 +41,13 @@ def scope(dtype: torch.dtype, device: torch.device = CPU) -> Iterator[None]:
         if device.type != "cpu":
             stack.enter_context(device)
         yield
+
+
+def let_others_run() -> None:
+    """Between the steps of a fit, which holds `LOCK` throughout, give waiting threads their turn."""
+    LOCK.release()
+    time.sleep(0)
+    LOCK.acquire()
 
 
 def share_cores() -> None:

@@ -9,11 +9,13 @@ import torch
 from torch.distributions import Bernoulli, Independent, Laplace, Normal
 
 from bbvi import objectives
-from bbvi.amortized import gradients
-from bbvi.amortized.ratios import RowTerms
 from bbvi.core.joint import Joint
 from bbvi.data.dataset import Dataset
-from bbvi.families.encoder import log_density
+from bbvi.families.encoder import Encoder, Inputs
+from bbvi.families.guide import Guide
+from bbvi.objectives.evaluator import Evaluator
+from bbvi.objectives.gradients import surrogate
+from bbvi.settings import Settings
 from bbvi.torch_state import generator, scope
 from bbvi.training.own_copy import own_copy
 from benchmarks.measure import timed
@@ -63,7 +65,9 @@ class Problem:
         )
         model.adopt(model.learn(table := model.read({"x": x.repeat(copies, 1)})))
         self.data, self.objective = Dataset(table, model), objective
-        self.terms = RowTerms(model, Joint(model, self.data, recentre=False).sites, scored=["z"] * scored)
+        joint, guide = Joint(model, self.data, recentre=False), Guide(Settings())
+        guide.encoder = Encoder([joint.sites["z"]], Inputs(model, {"x": 0}, True), CELLS, "diagonal", None)
+        self.evaluator = Evaluator(joint, guide, scored=frozenset(["z"] * scored), nested=True)
         self.start = torch.zeros(LATENTS, 2)
         for _ in range(40):
             self.start += 0.1 * self.estimates(True, 200, "elbo").mean(0)
@@ -75,18 +79,12 @@ class Problem:
             (objective or self.objective) == "elbo",
         )
         factors = self.start.repeat(batch.size, 1, 1).requires_grad_()
-        ratios = self.terms(batch, {"z": factors}, DRAWS, generator(int(own), batch.size))
+        random = generator(int(own), batch.size)
+        (terms,) = self.evaluator.given_globals(batch, DRAWS, random, factors={"z": factors})
         if own:
-            surrogate = (
-                gradients.weighted_elbo(ratios, {}) if is_elbo else gradients.importance_weighted(ratios)
-            )[1]
+            value = batch.size * surrogate(objectives.ELBO() if is_elbo else objectives.Renyi(0.0), terms)
         else:
-            log_q = ratios.scored_log_q
-            if log_q is None:
-                log_q = log_density(self.terms.sites["z"], factors, ratios.paths[0].detach())
-            log_ratios = ratios.log_ratios - (log_q - log_q.detach())  # puts back log q's own gradient
-            surrogate = (objectives.elbo if is_elbo else objectives.iwae)(log_ratios)
-            if ratios.scored_log_q is not None:
-                signal = log_ratios / DRAWS if is_elbo else surrogate
-                surrogate = surrogate + (signal.detach() * log_q).sum(0)
-        return torch.autograd.grad(surrogate.sum(), factors)[0]
+            bound = (objectives.elbo if is_elbo else objectives.iwae)(terms.log_ratios)
+            signal = terms.log_ratios / DRAWS if is_elbo else bound
+            value = bound.sum() + ((signal.detach() * terms.log_q).sum() if self.evaluator.scored else 0)
+        return torch.autograd.grad(value, factors)[0]

@@ -5,22 +5,24 @@ from __future__ import annotations
 import torch
 
 from bbvi import objectives
+from bbvi.auto.problem import Problem
 from bbvi.core.approximation import Pool
-from bbvi.core.checks import review
+from bbvi.core.checks import failure, review
 from bbvi.core.joint import Joint
 from bbvi.core.layout import Layout
-from bbvi.core.model import Model
-from bbvi.core.sites import Site
+from bbvi.core.result import Result
+from bbvi.core.target import Target
 from bbvi.data.dataset import Dataset
-from bbvi.diagnostics.verdict import Diagnosis
+from bbvi.diagnostics.verdict import Diagnosis, Examiner
 from bbvi.errors import InputError
-from bbvi.estimators import Estimator
+from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian
-from bbvi.inference import Result
+from bbvi.families.refinement import Adjusted
 from bbvi.settings import Settings
 from bbvi.torch_state import CPU
 
 ENDLESS = 1e60
+NARROWER = ("mean_field", "low_rank")  # than the Gaussian that natural steps fit on the way to them
 HELD_OUT_DRAWS, HELD_OUT_ROWS = 200, 2048
 NARROW = "so its intervals are too narrow. Use family=auto."
 REMEDIES = {
@@ -30,14 +32,32 @@ REMEDIES = {
 }
 
 
-def held_out_rows(model: Model, data: Dataset, settings: Settings) -> tuple[Dataset, Dataset | None]:
-    if settings.validation:
-        joint = Joint(model, data)
-        if joint.coupled or any(site.local and site not in joint.summable() for site in joint.sites.values()):
-            raise InputError(
-                "Rows can be held out only if they are independent and their locals can be summed out."
-            )
-    return data.split(settings.validation, settings.seed) if settings.validation else (data, None)
+def asked_family(problem: Problem) -> Family:
+    """q in the family that was asked for, even while natural steps fit a fuller Gaussian to start it."""
+    family, name = problem.guide.family, problem.settings.family
+    if name not in NARROWER or problem.guide.refinement or not len(family.frame.loc):
+        return family
+    return Family(problem.guide.refined(name, family.frame), family.logits)
+
+
+def examiner(problem: Problem) -> Examiner:
+    """With small discrete locals summed out, however they were fitted, so that ELBOs compare."""
+    joint, family, target = problem.joint, asked_family(problem), problem.estimator.target
+    if (summable := joint.summable()) != target.summed:
+        target = Target(joint, problem.data, summable, problem.settings.batch_size)
+    logits = {site.name: family.logits[site.name].detach() for site in target.discrete}
+    smooth = joint.trace.differentiable and not (problem.estimator.scored and joint.trace.watch.may_jump)
+    return Examiner(target, Family(family.continuous, logits), problem.settings.seed, smooth=smooth)
+
+
+def cause_of_failure(problem: Problem) -> InputError:
+    target, family = problem.estimator.target, problem.guide.family
+    frame = family.continuous.gaussian() if isinstance(family.continuous, Adjusted) else family.frame
+    means = target.layout.unpack(*target.layout.split(frame.loc.detach()[None]))
+    labels = {name: logits.argmax(-1) for name, logits in family.logits.items()}
+    return failure(
+        problem.joint, problem.data, {k: v[0] for k, v in means.items()} | labels, target.batch_size
+    )
 
 
 def check_proper(layout: Layout, frame: Gaussian) -> None:
@@ -52,29 +72,20 @@ def check_proper(layout: Layout, frame: Gaussian) -> None:
         )
 
 
-def outcome(
-    estimator: Estimator,
-    diagnosis: Diagnosis,
-    settings: Settings,
-    family: str,
-    converged: bool,
-    held_out: Dataset | None,
-) -> Result:
-    target, importance, pool = estimator.target, diagnosis.importance, diagnosis.pool
+def outcome(problem: Problem, converged: bool, *, correct: bool) -> Result:
+    diagnosis = problem.diagnosis or examiner(problem).diagnose(correct=correct)
+    settings, held_out = problem.settings, problem.held_out
+    target, importance, pool = problem.estimator.target, diagnosis.importance, diagnosis.pool
     if target.data.device != CPU:  # a finished model moves to the CPU, away from its rows
         pool.refill = None
     on_priors = review(target.joint, pool) if converged else []
     metrics = {
-        "inference": "blackbox",
-        "family": family,
-        "estimator": "score" if estimator.noisy else "reparam",
-        "estimators": {site.name: _method(estimator, site) for site in target.joint.sites.values()},
         "correction": diagnosis.correction,
         "batch_size": target.batch_size,
         "effective_draws": diagnosis.effective_draws,
     }
     if held_out is not None:
-        metrics["held_out_log_likelihood"] = _predictive_log_likelihood(target.joint, pool, held_out)
+        metrics["held_out_log_likelihood"] = predictive_log_likelihood(target.joint, pool, held_out)
     return Result(
         pool,
         importance.elbo,
@@ -86,12 +97,6 @@ def outcome(
         _advice(diagnosis, settings, converged) + on_priors,
         metrics,
     )
-
-
-def _method(estimator: Estimator, site: Site) -> str:
-    if site in estimator.target.summed:
-        return "exact sum"
-    return "score" if site.categories or site.name in estimator.scored else "reparam"
 
 
 def _advice(diagnosis: Diagnosis, settings: Settings, converged: bool) -> list[str]:
@@ -112,7 +117,7 @@ def _advice(diagnosis: Diagnosis, settings: Settings, converged: bool) -> list[s
     return advice
 
 
-def _predictive_log_likelihood(joint: Joint, pool: Pool, rows: Dataset) -> float:
+def predictive_log_likelihood(joint: Joint, pool: Pool, rows: Dataset) -> float:
     """The mean over rows of log E[p(row | globals)]."""
     with CPU:
         draws = pool.sample(HELD_OUT_DRAWS, 0)

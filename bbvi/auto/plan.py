@@ -1,111 +1,273 @@
-"""The stages of black-box inference, and what follows from how each one ends."""
+"""The plan for a `Family` of all the latents: its stages, and what follows from how each one ends."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
 
 from bbvi.auto import sizing
-from bbvi.estimators import Estimator
-from bbvi.families.choice import REFINEMENTS
+from bbvi.auto.descent import Descent
+from bbvi.auto.outcome import NARROWER, asked_family, check_proper, examiner
+from bbvi.auto.problem import Ending, Problem
+from bbvi.auto.recentring import recentre
+from bbvi.auto.stage import Action, Stage
+from bbvi.auto.starts import candidates
+from bbvi.core.target import Request
+from bbvi.data.dataset import Batch
+from bbvi.families.family import Family, Noise
 from bbvi.families.gaussian import Structure
-from bbvi.settings import Settings
+from bbvi.families.guide import REFINEMENTS
+from bbvi.families.refinement import Adjusted
+from bbvi.objectives.estimator import estimator_for, log_ratios
+from bbvi.torch_state import generator
+from bbvi.updates.base import Curves, FamilyUpdate
+from bbvi.updates.minibatch import MinibatchNatural
+from bbvi.updates.natural import Natural
+from bbvi.updates.quasi_newton import QuasiNewton
+from bbvi.updates.race import Race
 
 ROUGH, FINE = 0.3, 0.01  # tolerances, in nats
 REPEATS = 12
+RACE_STEPS, RACE_TOLERANCE = 25, 1.0
+START_SHARE = 4  # finding a start for another kind of step takes at most one in so many of a capped run's
+JUMP_DRAWS = 4096
+FLOW_STEPS = 1500  # that `auto` gives a flow
 
 
-@dataclass(frozen=True)
-class Stage:
-    """A run of one update (natural, quasi_newton, stochastic) or one action (recentre, jumps, diagnose)."""
-
-    kind: str
-    draws: int = 0
-    tolerance: float = FINE
-    limit: int = 200  # steps
-    rows: int = 0  # a random subset; 0 for all
-    repeats: int = 0  # further runs that it may ask for
-    rough: bool = False  # a later stage finishes its work
-    recentres: bool = False  # after each run
-    family: str = "adjusted"  # whose parameters an optimiser fits
-    visit: int = 0  # tells one run's draws from another's
-
-    def again(self, fresh_draws: bool = False) -> list[Stage]:
-        return [replace(self, repeats=self.repeats - 1, visit=self.visit + fresh_draws)] * (self.repeats > 0)
-
-
-@dataclass(frozen=True)
-class Ending:
-    bound: float = -math.inf
-    gain: float = 0.0
-    converged: bool = False
-    stationary: bool = False
-
-
-def stages(estimator: Estimator, shape: Structure, settings: Settings) -> list[Stage]:
-    """Rough fits on few draws and rows find the posterior; a fine one on many draws finishes the Gaussian."""
-    target, trace = estimator.target, estimator.target.joint.trace
-    few = sizing.few_draws(estimator, shape)
-    many = max(settings.draws, few) if settings.draws else sizing.many_draws(estimator, shape)
-    size = target.layout.size + len(target.data) * any(site.local for site in target.discrete)
-    slack = max(1.0, size / 200) ** (1 if estimator.noisy else 0.5)
-    plan = [Stage("natural", few, ROUGH, 100, rows, rough=True) for rows in sizing.subsets(target)]
-    if trace.differentiable and any(site.recentred for site in trace.sites.values()):
-        plan.append(Stage("natural", few, 2 * ROUGH * slack, 5, repeats=REPEATS, recentres=True))
-    plan.append(Stage("natural", few, ROUGH * slack, 100, repeats=REPEATS, rough=True))
-    fine = Stage("natural", many, FINE * slack, 40 if shape.blocks else 200, repeats=REPEATS)
-    if settings.optimizer:
-        plan.append(_stochastic(estimator, settings.draws))
-    elif target.parameters:
-        plan += [_descent(estimator, few, ROUGH), fine, _descent(estimator, many)]
-    else:
-        plan.append(fine)
-    if settings.estimator == "auto" and trace.watch.may_jump and not estimator.scored and target.layout.size:
-        plan.append(Stage("jumps"))
-    if settings.family in REFINEMENTS and target.layout.size:
-        fresh = settings.optimizer or REFINEMENTS[settings.family].overfits
-        last = _stochastic(estimator, settings.draws) if fresh else _descent(estimator, many)
-        plan.append(replace(last, family=settings.family))
-    if settings.family == "auto" and settings.early_stopping is not False:
-        plan.append(Stage("diagnose"))
+def begin(problem: Problem) -> list[Stage]:
+    """Put the guide at its start, and return the stages."""
+    shape, cap = sizing.structure(problem.estimator, problem.choice), problem.settings.max_steps
+    if problem.choice == "auto":
+        problem.choice = "structured" if shape.blocks else "full_rank"
+    plan = stages(problem, shape)
+    rows, few = getattr(plan[0], "rows", 0), _draws(problem, shape)[0]
+    problem.starts = candidates(problem.on_subset(rows), shape, problem.settings.seed, problem.start)
+    problem.guide.family = problem.starts[0]
+    problem.guide.hold_coordinates(problem.joint)
+    other = problem.batched or problem.settings.objective != "elbo"
+    limit = min(RACE_STEPS, cap // START_SHARE) if cap and other else RACE_STEPS
+    if len(problem.starts) > 1 and limit and not problem.descends:
+        plan.insert(0, Racing(limit, few, RACE_TOLERANCE, rows))
     return plan
 
 
-def moving_up(estimator: Estimator, shape: Structure, family: str) -> list[Stage]:
-    if family in REFINEMENTS:
-        return [
-            replace(_stochastic(estimator, 64), tolerance=ROUGH, limit=1500, family=family),
-            Stage("diagnose"),
-        ]
-    return [Stage("natural", sizing.many_draws(estimator, shape)), Stage("diagnose")]
+def stages(problem: Problem, shape: Structure) -> list[Stage]:
+    """Rough fits on few draws and rows find the posterior; a fine one on many draws finishes the Gaussian."""
+    settings, estimator, trace = problem.settings, problem.estimator, problem.joint.trace
+    target, (few, many) = estimator.target, _draws(problem, shape)
+    refinement = settings.family if settings.family in REFINEMENTS and target.layout.size else "adjusted"
+    tests_jumps = settings.estimator == "auto" and trace.watch.may_jump and not estimator.scored
+    jumps: list[Stage] = [Jumps()] if tests_jumps and target.layout.size else []
+    plan: list[Stage]
+    if problem.descends:
+        plan = [Descent(), *jumps] if jumps else []
+        plan.append(Descent(family=refinement))
+    elif problem.batched:
+        plan = [Minibatches(draws=few), *jumps]
+    elif settings.objective != "elbo":
+        limit = (settings.max_steps or 0) // START_SHARE
+        short: list[Stage] = [Naturally(min(limit, 100), few, ROUGH, rough=True)] if limit else []
+        plan = [*(short if settings.max_steps else _rough(problem, few)), *jumps, Descent(family=refinement)]
+    else:
+        fine = Naturally(40 if shape.blocks else 200, many, FINE * _slack(problem), repeats=REPEATS)
+        around = [_optimised(problem, few, ROUGH), fine, _optimised(problem, many)]
+        plan = [*_rough(problem, few), *(around if target.parameters else [fine]), *jumps]
+        if refinement != "adjusted":
+            last = Descent() if REFINEMENTS[refinement].overfits else _optimised(problem, many)
+            plan.append(replace(last, family=refinement))
+    if settings.family == "auto" and settings.early_stopping is not False and corrects(problem):
+        plain = not (problem.descends or problem.batched or settings.draws) and settings.objective == "elbo"
+        plan.append(Diagnose(escalates=plain))
+    return plan
 
 
-def further_recentring(stage: Stage, ending: Ending, before: Ending) -> list[Stage]:
-    """Re-centre and fit in turn, until that gains little."""
-    if not stage.repeats or (ending.converged and ending.bound - before.bound < 3 * stage.tolerance):
-        return []
-    return [Stage("recentre", visit=stage.repeats), *stage.again()]
+def corrects(problem: Problem) -> bool:
+    """Whether the draws are held to the posterior. The user's objective may aim elsewhere."""
+    return not (problem.guided or callable(problem.settings.objective) or problem.loop.total_rows)
 
 
-def further_fitting(estimator: Estimator, stage: Stage, ending: Ending) -> tuple[list[Stage], Ending]:
-    """What a natural stage leaves to do, and whether it has then really converged."""
-    if stage.kind != "natural" or (stage.rough and not ending.converged):
-        return [], ending
-    if not ending.converged:  # curvature that the frame leaves out has slowed it down
-        return [_descent(estimator, stage.draws, stage.tolerance)], ending
-    # Steps that stall, or follow a noisy gradient, may have exploited their draws. Fresh ones will tell.
-    little = (5 if estimator.noisy or stage.rough else 100) * stage.tolerance
-    if ending.gain > little and (estimator.noisy or not ending.stationary):
-        return stage.again(fresh_draws=True), replace(ending, converged=ending.gain < 100 * stage.tolerance)
-    return [], ending
+def _draws(problem: Problem, shape: Structure) -> tuple[int, int]:
+    asked, estimator = problem.settings.draws, problem.estimator
+    return asked or sizing.few_draws(estimator, shape), asked or sizing.many_draws(estimator, shape)
 
 
-def _descent(estimator: Estimator, draws: int, tolerance: float = FINE) -> Stage:
+def _slack(problem: Problem) -> float:
+    """Tolerances grow with the number of latents."""
+    target = problem.estimator.target
+    size = target.layout.size + len(target.data) * any(site.local for site in target.discrete)
+    return max(1.0, size / 200) ** (1 if problem.estimator.noisy else 0.5)
+
+
+def _rough(problem: Problem, draws: int) -> list[Stage]:
+    trace, slack = problem.joint.trace, _slack(problem)
+    plan: list[Stage] = [
+        Naturally(100, draws, ROUGH, rows, rough=True) for rows in sizing.subsets(problem.estimator.target)
+    ]
+    if trace.differentiable and any(site.recentred for site in trace.sites.values()):
+        plan.append(Naturally(5, draws, 2 * ROUGH * slack, repeats=REPEATS, recentres=True))
+    return [*plan, Naturally(100, draws, ROUGH * slack, repeats=REPEATS, rough=True)]
+
+
+def _optimised(problem: Problem, draws: int, tolerance: float = FINE) -> Descent | QuasiNewtonian:
     """For parameters that have no natural step."""
-    return (
-        _stochastic(estimator, None) if estimator.noisy else Stage("quasi_newton", draws, tolerance / 10, 400)
-    )
+    return Descent() if problem.estimator.noisy else QuasiNewtonian(400, draws, tolerance / 10)
 
 
-def _stochastic(estimator: Estimator, draws: int | None) -> Stage:
-    return Stage("stochastic", max(2, draws or estimator.target.affordable(0.01, 8, 256)), FINE, 50_000)
+@dataclass(frozen=True)
+class OnFixedDraws(Stage):
+    draws: int = 0
+    tolerance: float = FINE
+    rows: int = 0  # a random subset; 0 for all
+    visit: int = 0  # tells one run's draws from another's
+
+    def noise(self, problem: Problem) -> Noise:
+        return problem.guide.family.fixed_noise(
+            self.draws, generator(problem.settings.seed, self.draws, self.visit)
+        )
+
+    def step(self, problem: Problem, update: Any, batch: Batch | None) -> Curves:
+        estimate = update.step(batch)
+        problem.guide.family = update.family
+        if problem.settings.family in NARROWER:  # the curve belongs to the family that was asked for
+            with torch.no_grad():
+                estimate = log_ratios(update.estimator.target, asked_family(problem), update.noise, Request())
+        return estimate.terms(len(problem.data) / (self.rows or len(problem.data))) | {
+            "learning_rate": update.rate
+        }
+
+    def epochs(self, problem: Problem, update: Any) -> float:
+        return 0.0 if problem.batched else (self.rows or len(problem.data)) / len(problem.data)
+
+    def after(self, problem: Problem, update: FamilyUpdate) -> list[Stage]:
+        bounds = update.bounds
+        problem.ending = Ending(bounds[-1], bounds[-1] - bounds[0], update.converged, update.stationary)
+        problem.guide.settle()
+        check_proper(problem.estimator.target.layout, problem.guide.family.frame)
+        return []
+
+
+@dataclass(frozen=True)
+class Racing(OnFixedDraws, kind="race"):
+    def update(self, problem: Problem) -> Race:
+        return Race(
+            problem.on_subset(self.rows),
+            problem.starts or [problem.guide.family],
+            self.noise(problem),
+            self.tolerance,
+        )
+
+    def after(self, problem: Problem, update: FamilyUpdate) -> list[Stage]:
+        problem.starts = []
+        return []
+
+    def is_preliminary(self, problem: Problem) -> bool:
+        return problem.batched
+
+
+@dataclass(frozen=True)
+class Minibatches(OnFixedDraws, kind="minibatch"):
+    def update(self, problem: Problem) -> MinibatchNatural:
+        family, seed = problem.guide.family, problem.settings.seed
+        return MinibatchNatural(problem.estimator, family, self.draws, problem.total_rows, seed)
+
+
+@dataclass(frozen=True)
+class QuasiNewtonian(OnFixedDraws, kind="quasi_newton"):
+    family: str = "adjusted"
+
+    def update(self, problem: Problem) -> QuasiNewton:
+        if isinstance(refinement := problem.guide.refine(self.family), Adjusted):
+            refinement.unit.fill_(1.0)  # its steps have no noise
+        return QuasiNewton(problem.estimator, problem.guide.family, self.noise(problem), self.tolerance)
+
+    def step(self, problem: Problem, update: Any, batch: Batch | None) -> Curves:
+        return {**update.step().terms()}
+
+
+@dataclass(frozen=True)
+class Naturally(OnFixedDraws, kind="natural"):
+    repeats: int = 0  # further runs that it may ask for
+    rough: bool = False  # a later stage finishes its work
+    recentres: bool = False  # after each run
+
+    def update(self, problem: Problem) -> Natural:
+        return Natural(
+            problem.on_subset(self.rows), problem.guide.family, self.noise(problem), self.tolerance
+        )
+
+    def after(self, problem: Problem, update: FamilyUpdate) -> list[Stage]:
+        before, retreat, problem.retreat = problem.ending, problem.retreat, None
+        if retreat and update.bounds[-1] < before.bound - 1:  # the re-centring did harm
+            problem.restore_guide(retreat)
+            return [] if before.converged else self._again()
+        super().after(problem, update)
+        if not self.recentres:
+            return self._further(problem)
+        gain = problem.ending.bound - (before if retreat else Ending()).bound
+        if not self.repeats or (update.converged and gain < 3 * self.tolerance):
+            return []
+        return [Recentre(visit=self.repeats), *self._again()]
+
+    def _further(self, problem: Problem) -> list[Stage]:
+        """What it leaves to do, and whether it has then really converged."""
+        ending, noisy = problem.ending, problem.estimator.noisy
+        if not ending.converged:  # curvature that the frame leaves out has slowed it down
+            return [] if self.rough else [_optimised(problem, self.draws, self.tolerance)]
+        # Steps that stall, or follow a noisy gradient, may have exploited their draws. Fresh ones will tell.
+        little = (5 if noisy or self.rough else 100) * self.tolerance
+        if ending.gain <= little or (ending.stationary and not noisy):
+            return []
+        problem.ending = replace(ending, converged=ending.gain < 100 * self.tolerance)
+        return self._again(fresh_draws=True)
+
+    def _again(self, fresh_draws: bool = False) -> list[Stage]:
+        return (
+            [replace(self, repeats=self.repeats - 1, visit=self.visit + fresh_draws)] if self.repeats else []
+        )
+
+
+@dataclass(frozen=True)
+class Recentre(Action, kind="recentre"):
+    visit: int = 0
+
+    def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
+        guide, random = problem.guide, generator(problem.settings.seed, 0, self.visit)
+        problem.retreat = dict(guide.state_dict())
+        guide.family = recentre(problem.estimator.target, guide.family, random)
+        guide.hold_coordinates(problem.joint)
+        return rest
+
+
+@dataclass(frozen=True)
+class Jumps(Action, kind="jumps"):
+    """Starts again, with the score function for each latent along which the density jumps."""
+
+    def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
+        family, count = problem.guide.family, problem.estimator.target.affordable(1.0, 256, JUMP_DRAWS)
+        noise = family.noise(count, generator(problem.settings.seed, 0, 0), matched=False)
+        if not (scored := problem.estimator.jumps(family, noise)):
+            return rest
+        problem.use(estimator_for(problem.joint, problem.settings, scored))
+        problem.descends |= problem.batched
+        return stages(problem, family.frame.structure)
+
+
+@dataclass(frozen=True)
+class Diagnose(Action, kind="diagnose"):
+    """Checks and corrects the draws, and if that fails moves up to a richer family."""
+
+    escalates: bool = True
+
+    def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
+        richer = sizing.richer(problem.estimator, problem.choice) if self.escalates else None
+        found = examiner(problem).diagnose(correct=True, hasty=bool(richer))
+        if not richer or found.reliable or found.only_moments:
+            problem.diagnosis = found
+            return rest
+        family, problem.choice = problem.guide.family, richer
+        problem.guide.family = Family(frame := family.frame.full_rank(), family.logits)
+        if richer in REFINEMENTS:
+            return [Descent(FLOW_STEPS, richer), self]
+        return [Naturally(200, sizing.many_draws(problem.estimator, frame.structure)), self]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bbvi import memory
 from bbvi.core.target import Target
 from bbvi.errors import InputError
-from bbvi.estimators import Estimator
 from bbvi.families.gaussian import Structure
+from bbvi.objectives.estimator import Estimator
 
 SMALL, SMALL_BUDGET = 64, 0.01  # dimensions and nominal seconds; beyond them, effects and locals get blocks
 MOST_HEAD, MOST_DENSE_BY_CHOICE, MOST_DENSE = 300, 1000, 3000
@@ -47,6 +47,12 @@ def few_draws(estimator: Estimator, shape: Structure) -> int:
         wanted = max(512, shape.dense**2 if estimator.scored else 0)
         return estimator.target.affordable(STEP_BUDGET, max(few, 64), wanted)
     return few
+
+
+def takes_natural_steps(estimator: Estimator, family: str, draws: int) -> bool:
+    """Whether exactly so many draws can be mirrored, and given exact variances."""
+    shape = structure(estimator, family)
+    return draws % shape.mirrors == 0 and draws > shape.mirrors * shape.widest
 
 
 def many_draws(estimator: Estimator, shape: Structure) -> int:

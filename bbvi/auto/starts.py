@@ -17,23 +17,21 @@ from bbvi.core.sites import Trace
 from bbvi.core.target import Request, Target
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
-from bbvi.estimators import Estimator
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.objectives.estimator import Estimator
 from bbvi.torch_state import generator
-from bbvi.updates.natural import Natural
 
 WIDTHS = (1e-1, 1e-2, 1e-3, 1e-5, 1e-8)  # tried for q's first sd
 # Of a symmetric start: in prior sds, and the most that one of those counts for.
 SHAKES = ((0.01, 1.0), (1.0, 1.0), (1.0, 10.0))
 PLACINGS = 3
 MOST_RACED = 10
-RACE_STEPS, RACE_TOLERANCE = 25, 1.0
 RESCUES = 40
 
 
-def first_family(estimator: Estimator, structure: Structure, draws: int, seed: int) -> Family:
-    """A narrow q at the model's start. Of several starts, each is fitted roughly and the best ELBO wins."""
+def candidates(estimator: Estimator, structure: Structure, seed: int, given: Values | None) -> list[Family]:
+    """A narrow q at each of the model's starts, or at the one ``given``; the best first."""
     target, random = estimator.target, generator(seed, 0)
     joint, layout = target.joint, target.layout
     batch = joint.probe
@@ -42,7 +40,7 @@ def first_family(estimator: Estimator, structure: Structure, draws: int, seed: i
     ):
         batch = target.data.whole()
     default = joint.trace if batch is joint.probe else joint.traced(batch, {})
-    traces = [joint.traced(batch, given) for given in joint.model.starts(batch, random)]
+    traces = [joint.traced(batch, each) for each in ([given] if given else joint.model.starts(batch, random))]
 
     def at(trace: Trace, jitter: float = 0.0, widest: float = 1.0) -> tuple[float, Family]:
         spread = layout.pack(default.spread, 1.0)
@@ -67,8 +65,7 @@ def first_family(estimator: Estimator, structure: Structure, draws: int, seed: i
         labels = {site.name: default.start[site.name] for site in target.discrete}
         inputs = {site.name: default.start[site.name] for site in layout.globals + layout.locals}
         raise failure(joint, target.data, inputs | labels, target.batch_size)
-    ranked = [family for _, family in sorted(starts, key=lambda start: -start[0])]
-    return ranked[0] if len(ranked) == 1 else _race(estimator, ranked[:MOST_RACED], draws, random)
+    return [family for _, family in sorted(starts, key=lambda start: -start[0])[:MOST_RACED]]
 
 
 def _components(target: Target, start: Trace) -> int:
@@ -137,16 +134,3 @@ def _narrow_enough(target: Target, family: Family, random: torch.Generator) -> t
     bounds: Tensor = (found.prior + found.likelihood).view(-1, 2).mean(1) + len(frame.loc) * widths.log()
     bound, best = bounds.nan_to_num(-math.inf, -math.inf, -math.inf).max(0)
     return bound.item(), Family(frame.narrowed(WIDTHS[best]), family.logits)
-
-
-def _race(estimator: Estimator, families: list[Family], draws: int, random: torch.Generator) -> Family:
-    noise, results = families[0].fixed_noise(draws, random), [(-math.inf, families[0])]
-    for family in families:
-        update = Natural(estimator, family, noise, RACE_TOLERANCE)
-        with suppress(FloatingPointError):
-            for _ in range(RACE_STEPS):
-                update.step()
-                if update.converged:
-                    break
-            results.append((update.bounds[-1], update.family))
-    return max(results, key=lambda result: result[0])[1]

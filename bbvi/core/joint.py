@@ -32,7 +32,7 @@ PROBE_CELLS = 2**21  # the model is first run on at most so much of the data
 MOST_COMBINATIONS = 64  # of a row's discrete locals, for them to be summed out
 
 
-class Terms(NamedTuple):
+class LogJoint(NamedTuple):
     """log p(x, z) = prior + factors + Σ rows (local_prior + likelihood), with draws on the first axis."""
 
     prior: Tensor
@@ -43,12 +43,41 @@ class Terms(NamedTuple):
     placed: Values  # each re-centred latent's u and log du/de on a last axis, if recorded
 
 
+class RowJoint(NamedTuple):
+    """The same under one draw of the globals, for (draws, rows) of the locals, with all that the run made.
+
+    ``values``, ``priors`` and ``output`` have the combinations of summed-out labels, the draws and the rows
+    on one axis.
+    """
+
+    shared: Tensor  # the globals' prior, and the factors
+    likelihood: Tensor  # with summed-out locals, its mean under their conditional
+    local_prior: Tensor  # all the rest of a row's term
+    local_priors: Values
+    conditional: Tensor | None  # of the summed-out locals, as (combinations, draws, rows)
+    run: Run
+    output: Any
+
+    @property
+    def values(self) -> Values:
+        return self.run.values
+
+    def by_draw(self) -> Values:
+        """The globals, and the locals under the first combination, with the draws on the first axis."""
+        shape, sites = self.likelihood.shape, self.run.sites
+        return {
+            name: value[: shape.numel()].unflatten(0, shape) if sites[name].local else value[None]
+            for name, value in (self.run.known | self.values).items()
+        }
+
+
 class Joint:
     """A model's latents, and its log density as a function of their inputs (see `Site`)."""
 
     def __init__(self, model: GenerativeModel, data: Dataset, *, recentre: bool = True):
         self.model, self.data, self.recentre = model, data, recentre
         self.pulls: dict[str, Pull] = {}
+        self.direct = frozenset[str]()  # as in `Run`
         self.vectorised: bool | None = None  # whether the model runs under vmap, once that is known
         cells = sum(value.numel() for value in data.batch(slice(0, 1)).values() if torch.is_tensor(value))
         if (rows := max(64, PROBE_CELLS // max(1, cells))) < len(data):
@@ -91,11 +120,7 @@ class Joint:
                 inputs[name] = torch.randint(categories, start.shape, generator=random)
             else:
                 inputs[name] = start + 0.1 * torch.randn(start.shape, generator=random)
-        numbers = (
-            np.arange(len(self.data))[self.probe.rows]
-            if isinstance(self.probe.rows, slice)
-            else self.probe.rows
-        )
+        numbers = self.probe.numbers
         order = np.random.default_rng(0).permutation(self.probe.size)
         tolerance = torch.finfo(self.model.dtype).eps ** 0.4
         same = partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -132,7 +157,7 @@ class Joint:
         nudges: Values | None = None,
         known: Values | None = None,
         record: torch.Generator | None = None,
-    ) -> Terms:
+    ) -> LogJoint:
         """The terms for each draw. Discrete locals with no inputs are summed out.
 
         ``known`` holds global latents at given values. With ``record`` the latents' values come back
@@ -144,8 +169,8 @@ class Joint:
             k: v.expand(-1, batch.size, *v.shape[2:]) for k, v in label_combinations(absent).items()
         }
 
-        def one(inputs: Values, nudges: Values, known: Values, zero: Tensor) -> Terms:
-            def at(labels: Values) -> Terms:
+        def one(inputs: Values, nudges: Values, known: Values, zero: Tensor) -> LogJoint:
+            def at(labels: Values) -> LogJoint:
                 return self._terms({**inputs, **labels}, batch, nudges, known, record is not None)
 
             with mutable(zero) if self.trace.watch.mutates else nullcontext():
@@ -155,21 +180,50 @@ class Joint:
         terms = self._adaptively(lambda: self._map(one, inputs, nudges, known, torch.zeros(count)), count)
         return self._sum_out(terms, record) if absent else terms
 
+    def as_rows(self, inputs: Values, batch: Batch, draws: int, labels: Values, known: Values) -> RowJoint:
+        """For independent rows, whose further draws and `label_combinations` can be run as further rows."""
+        shape = (max(map(len, labels.values()), default=1), draws, batch.size)
+        folded = {
+            name: value.expand(*shape, *value.shape[2:]).flatten(0, 2) if self.sites[name].local else value[0]
+            for name, value in inputs.items()
+        }
+        folded |= {k: v[:, None].expand(*shape, *v.shape[2:]).flatten(0, 2) for k, v in labels.items()}
+        rows = batch.repeated(shape[0] * draws)
+        run, output = self._scored(folded, rows, {}, known)
+        shared = _total([*run.priors.values(), *run.factors], ())[None]
+        likelihood, prior = (
+            _total(terms, (rows.size,)) for terms in (run.local_factors, run.local_priors.values())
+        )
+        if not labels:
+            each = {name: term.view(shape[1:]) for name, term in run.local_priors.items()}
+            return RowJoint(
+                shared, likelihood.view(shape[1:]), prior.view(shape[1:]), each, None, run, output
+            )
+        both = (likelihood + prior).view(shape)
+        conditional = both.detach().softmax(0)
+        likelihood = torch.where(conditional > 0, conditional * likelihood.view(shape), 0.0).sum(0)
+        return RowJoint(shared, likelihood, both.logsumexp(0) - likelihood, {}, conditional, run, output)
+
     def run(self, inputs: Values, batch: Batch, nudges: Values, known: Values) -> tuple[Run, Any]:
         """One draw's run, and what the model returned."""
-        run = Run(self.sites, inputs, batch, self.pulls, nudges, known)
+        run = Run(self.sites, inputs, batch, self.pulls, nudges, known, self.direct)
         output = self.model(run, batch)
-        for name in self.sites.keys() - run.values.keys() - known.keys():
+        if name := min(self.sites.keys() - run.values.keys() - known.keys(), default=None):
             raise InputError(VARYING.format(name))
         return run, output
 
-    def _terms(self, inputs: Values, batch: Batch, nudges: Values, known: Values, record: bool) -> Terms:
+    def _scored(self, inputs: Values, batch: Batch, nudges: Values, known: Values) -> tuple[Run, Any]:
+        """With the likelihood among its factors."""
         with detour(self.trace.watch.singular):
             run, output = self.run(inputs, batch, nudges, known)
             if output is not None:
                 likelihood = observe(output, batch, self.model.observed, enforce=self.trace.moving_support)
                 (run.local_factors if likelihood.dim() else run.factors).append(likelihood)
-        return Terms(
+        return run, output
+
+    def _terms(self, inputs: Values, batch: Batch, nudges: Values, known: Values, record: bool) -> LogJoint:
+        run = self._scored(inputs, batch, nudges, known)[0]
+        return LogJoint(
             _total(run.priors.values(), ()),
             _total(run.factors, ()),
             _total(run.local_priors.values(), (batch.size,)),
@@ -178,14 +232,14 @@ class Joint:
             {name: torch.stack(pair, -1) for name, pair in run.placed.items()} if record else {},
         )
 
-    def _map(self, function: Callable[..., Terms], *arguments: Any) -> Terms:
+    def _map(self, function: Callable[..., LogJoint], *arguments: Any) -> LogJoint:
         count = len(tree_leaves(arguments)[0])
         if self.vectorised is not False and count > 1:
             return torch.func.vmap(function)(*arguments)
         results = [function(*tree_map(lambda value, i=i: value[i], arguments)) for i in range(count)]
         return tree_map(lambda *parts: torch.stack(parts) if count > 1 else parts[0][None], *results)
 
-    def _adaptively(self, evaluate: Callable[[], Terms], count: int) -> Terms:
+    def _adaptively(self, evaluate: Callable[[], LogJoint], count: int) -> LogJoint:
         """Evaluate under vmap, or draw by draw from the first time that only a loop succeeds."""
         if self.vectorised is not None:
             return evaluate()
@@ -201,7 +255,7 @@ class Joint:
                 raise
         return terms
 
-    def _sum_out(self, terms: Terms, random: torch.Generator | None) -> Terms:
+    def _sum_out(self, terms: LogJoint, random: torch.Generator | None) -> LogJoint:
         """Reduce the second axis, that of the combinations."""
         rows = terms.local_prior + terms.likelihood
         marginal = rows.logsumexp(1)
@@ -216,7 +270,7 @@ class Joint:
             }
 
         nothing = marginal.new_zeros(()).expand_as(marginal)
-        return Terms(terms.prior[:, 0], terms.factors[:, 0], nothing, marginal, *map(chosen, terms[4:]))
+        return LogJoint(terms.prior[:, 0], terms.factors[:, 0], nothing, marginal, *map(chosen, terms[4:]))
 
 
 def _total(terms: Iterable[Tensor], shape: tuple[int, ...]) -> Tensor:

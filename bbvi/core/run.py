@@ -30,6 +30,10 @@ class Run:
     pulls: dict[str, Pull]
     nudges: Values  # added to a latent after its prior is scored, to probe what the rest makes of it
     known: Values  # latents held at these values, whose priors do not count
+    direct: frozenset[str] = (
+        frozenset()
+    )  # latents whose inputs are their values, as the user's guide draws them
+    distributions: dict[str, Distribution] = field(default_factory=dict)
     values: Values = field(default_factory=dict)
     placed: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     priors: Values = field(default_factory=dict)
@@ -56,7 +60,10 @@ class Run:
     def _score(self, name: str, prior: Distribution, shape: tuple[int, ...], keep: int) -> Tensor:
         if name not in self.sites:
             raise InputError(VARYING.format(name))
-        site, free = self.sites[name], self.inputs[name]
+        site, free, self.distributions[name] = self.sites[name], self.inputs[name], prior
+        if name in self.direct:
+            self.values[name] = free
+            return _summed(log_prob(prior, free), keep)
         if site.options is not None:
             self.values[name] = site.options[free.reshape(-1)].reshape(shape)
             return _summed(log_prob(prior, self.values[name]), keep)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,32 @@ Rows = slice | np.ndarray
 
 
 class Batch(dict[str, Any]):
-    """Some rows, by column. ``rows`` are their positions in the data set and ``size`` is their count."""
+    """Some rows, by column. ``rows`` are their positions in the data set and ``size`` is their count.
 
-    def __init__(self, columns: Mapping[str, Any], levels: dict[str, list[str]], rows: Rows) -> None:
+    The entries named in ``constants`` have no rows, and are whole in every batch.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Any],
+        levels: dict[str, list[str]],
+        rows: Rows,
+        constants: Collection[str] = (),
+    ) -> None:
         super().__init__(columns)
-        self.levels, self.rows = levels, rows
+        self.levels, self.rows, self.constants = levels, rows, tuple(constants)
         self.size = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows
+
+    def repeated(self, times: int) -> Batch:
+        """So many copies of the rows, end to end."""
+        if times == 1:
+            return self
+        columns = {k: v if k in self.constants else torch.cat([v] * times) for k, v in self.items()}
+        return Batch(columns, self.levels, np.tile(self.numbers, times), self.constants)
 
 
 class Dataset:
@@ -55,7 +75,7 @@ class Dataset:
 
     def batch(self, rows: Rows) -> Batch:
         columns = self._encode(rows) if self._held is None else {k: v[rows] for k, v in self._held.items()}
-        return Batch({**self.constants, **columns}, self.encoding.levels, rows)
+        return Batch({**self.constants, **columns}, self.encoding.levels, rows, self.constants)
 
     def whole(self) -> Batch:
         return self.batch(slice(0, len(self)))

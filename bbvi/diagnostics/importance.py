@@ -12,8 +12,8 @@ from bbvi import objectives
 from bbvi.core.latent import Values
 from bbvi.core.target import Request, Target
 from bbvi.diagnostics.psis import smoothed_weights
-from bbvi.estimators import log_ratios
 from bbvi.families.family import Family, Noise
+from bbvi.objectives.estimator import log_ratios
 
 TAIL_DRAWS, TAIL_SPAN = 64, 1.5  # the span is in log radius
 

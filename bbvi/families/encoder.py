@@ -1,26 +1,27 @@
-"""q(zᵢ | xᵢ): a network from a row to the factors of its locals.
-
-A local's factors are one tensor, (rows, *shape, parameters). The parameters are the mean and log sd of a
-Normal on the unconstrained scale, or for a discrete local the logit of each option.
-"""
+"""q(zᵢ | xᵢ): a network from a row to the factors of its locals, and a head for each local."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
 from bbvi.core.sites import Site
-from bbvi.networks.layers import Bypassed, downward, own_network, perceptron, tried
+from bbvi.data.dataset import Batch
+from bbvi.families.heads import HEADS, DiscreteHead, Head
+from bbvi.networks.layers import Bypassed, downward, perceptron, tried
 from bbvi.networks.products import Dense
 
 WIDEST_SPREAD = 6.0  # a cell's scale is at least its range over this, so a rare value is no huge input
 LARGEST_INPUT = 12.0
-KEYS = 2039  # a prime
+MOST_LEVELS = 1000  # a text column with more is not shown to the encoder
+MINOR_UNIT = 0.1  # of the factors beyond a mean and a log sd
 
 
 class Design(NamedTuple):
@@ -32,24 +33,70 @@ class Design(NamedTuple):
     gaps: bool = False  # rows have missing cells, so the network is told which
 
 
+@runtime_checkable
+class Autoencoder(Protocol):
+    """A model written for an encoder. Any other gets a perceptron on all the columns that it reads."""
+
+    linear: bool  # it has too few parameters to overfit
+
+    def encoder_design(self) -> Design: ...
+
+    def encoder_inputs(self, batch: Batch) -> Tensor:
+        """(rows, width), NaN where a cell is missing."""
+
+    def unfamiliar(self, batch: Batch) -> Tensor | None:
+        """Which rows have gaps unlike those of the training rows."""
+
+    def pictures(self, batch: Batch, values: Values) -> Values:
+        """Images for the training curves, given one draw of the latents."""
+
+
+@dataclass
+class Inputs:
+    """What the encoder sees of a batch: (rows, width), NaN where a cell is missing."""
+
+    model: GenerativeModel
+    columns: dict[str, int]  # the batch's entries that have rows, with the number of levels of each
+    plain: bool  # for the user's network: the cells alone
+
+    def __post_init__(self) -> None:
+        self.autoencoder: Autoencoder | None = self.model if isinstance(self.model, Autoencoder) else None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        if self.autoencoder:
+            return self.autoencoder.encoder_inputs(batch)
+        parts = [torch.zeros(batch.size, 0)]
+        for name, levels in self.columns.items():
+            if not levels:
+                cells = batch[name].reshape(batch.size, -1)
+                parts += [cells] if self.plain else [cells, cells.asinh()]  # sizes act by their logs
+            elif levels <= MOST_LEVELS:
+                parts.append(batch[name][:, None] == torch.arange(levels))
+        return torch.cat(parts, 1)
+
+
 class Encoder(nn.Module):
-    """Takes (rows, width) inputs, NaN where missing. Inputs and outputs are both rescaled to be near 1."""
+    """Inputs and outputs are both rescaled to be near 1."""
 
     centre: Tensor
     gain: Tensor
     offsets: Tensor
     units: Tensor
 
-    def __init__(self, sites: Sequence[Site], width: int, design: Design, own: Any = None) -> None:
+    def __init__(
+        self, sites: Sequence[Site], inputs: Inputs, width: int, head: str, own: nn.Module | None
+    ) -> None:
         super().__init__()
-        self.sites, self.design, self.is_own = list(sites), design, own is not None
-        self.sizes = [site.size * (site.categories or 2) for site in sites]
+        self.design = design = inputs.autoencoder.encoder_design() if inputs.autoencoder else Design()
+        self.inputs, self.head, self.is_own = inputs, head, own is not None
+        self.forms = nn.ModuleList((DiscreteHead if site.categories else HEADS[head])(site) for site in sites)
+        self.sizes = [form.site.size * form.width for form in self.each.values()]
         for name, size in (("centre", width), ("gain", width), ("offsets", sum(self.sizes))):
             self.register_buffer(name, torch.zeros(size))
         self.register_buffer("units", torch.ones(sum(self.sizes)))
         copies = 1 + design.gaps
-        if self.is_own:
-            self.body = own_network(own, "encoder").to(self.centre.device, self.centre.dtype)
+        if own is not None:
+            self.body = own.to(self.centre.device, self.centre.dtype)
         elif design.image:
             self.body = downward([copies * design.image[0], *design.image[1:]], design.hidden)
         else:
@@ -60,27 +107,41 @@ class Encoder(nn.Module):
         self.heads = Dense(features, sum(self.sizes))
         nn.init.zeros_(self.heads.bias)
 
+    @cached_property
+    def each(self) -> dict[str, Head]:
+        return {form.site.name: form for form in self.forms}  # type: ignore[union-attr, misc]
+
+    def factors(self, batch: Batch) -> Values:
+        return self(self.inputs(batch))
+
     def forward(self, inputs: Tensor) -> Values:
         features = self.body(self._standardised(inputs)).reshape(len(inputs), -1)
         outputs = torch.addcmul(self.offsets, self.units, self.heads(features))
         parts = outputs.split(self.sizes, 1) if len(self.sizes) > 1 else [outputs]
         return {
-            site.name: part.view(-1, *site.shape, site.categories or 2)
-            for site, part in zip(self.sites, parts, strict=True)
+            name: part.view(-1, *form.site.shape, form.width)
+            for (name, form), part in zip(self.each.items(), parts, strict=True)
         }
 
-    def calibrate(self, inputs: Tensor, factors: Values, units: Values) -> None:
-        """Start from a sample of the ``inputs``, a typical row's ``factors``, and how far means vary."""
+    def calibrate(self, sample: Batch, factors: Values, units: Values) -> None:
+        """Start from a sample of the rows, a typical row's first ``factors``, and how far means vary."""
+        inputs = self.inputs(sample)
         centre = inputs.nanmean(0).nan_to_num()
         offsets = (inputs - centre).nan_to_num()
         scale = offsets.square().mean(0).sqrt().maximum((offsets.amax(0) - offsets.amin(0)) / WIDEST_SPREAD)
         if len(self.design.shape) > 1 or ((inputs == 0) | (inputs == 1) | inputs.isnan()).all():
             scale = scale.max().expand_as(scale)  # pixels share their units
         self.centre, self.gain = centre, torch.where(scale > 1e-6 * centre.abs(), 1 / scale, 0.0)
-        self.offsets = torch.cat([factors[site.name].flatten() for site in self.sites])
-        for site, part in zip(self.sites, self.units.split(self.sizes), strict=True):
-            if not site.categories:
-                part[::2], part[1::2] = units[site.name].flatten(), 0.5
+        parts = zip(
+            self.each.items(), self.offsets.split(self.sizes), self.units.split(self.sizes), strict=True
+        )
+        for (name, form), offset, unit in parts:
+            offset.view(-1, form.width)[:, : factors[name].shape[-1]] = factors[name].reshape(
+                form.site.size, -1
+            )
+            if not form.site.categories:
+                unit[:] = MINOR_UNIT
+                unit[:: form.width], unit[1 :: form.width] = units[name].flatten(), 0.5
 
     def _standardised(self, inputs: Tensor) -> Tensor:
         rows = (inputs - self.centre).mul_(self.gain).nan_to_num_(0.0)
@@ -91,33 +152,6 @@ class Encoder(nn.Module):
         if self.design.image and tuple(self.design.shape[:2]) == tuple(self.design.image[1:]):
             rows, inputs = (_channels_first(part, self.design.image[0]) for part in (rows, inputs))
         return torch.cat([rows, inputs.isnan()], 1) if self.design.gaps else rows
-
-
-def draw(
-    site: Site, factors: Tensor, count: int, random: torch.Generator, keys: Tensor | None = None
-) -> Tensor:
-    """(count, rows, *shape) inputs. With ``keys``, a row's noise follows its key and not its place."""
-    source = torch.rand if site.categories else torch.randn
-    if keys is None:
-        noise = source((count, len(factors), *site.shape), generator=random)
-    else:
-        noise = source((KEYS + count, *site.shape), generator=random)[
-            keys % KEYS + torch.arange(count)[:, None]
-        ]
-    if site.categories:
-        return (noise[..., None] >= factors.detach().softmax(-1).cumsum(-1)[..., :-1]).sum(-1)
-    loc, log_scale = factors.unbind(-1)
-    return torch.addcmul(loc, log_scale.exp(), noise)
-
-
-def log_density(site: Site, factors: Tensor, inputs: Tensor) -> Tensor:
-    """log q of (draws, rows, *shape) inputs, summed to (draws, rows)."""
-    if site.categories:
-        cells = factors.log_softmax(-1)[None].take_along_dim(inputs[..., None], -1)
-    else:
-        loc, log_scale = factors.unbind(-1)
-        cells = -0.5 * ((inputs - loc) / log_scale.exp()).square() - (log_scale + math.log(2 * math.pi) / 2)
-    return cells.reshape(*cells.shape[:2], -1).sum(2)
 
 
 def _channels_first(rows: Tensor, channels: int) -> Tensor:

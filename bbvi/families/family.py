@@ -22,6 +22,9 @@ class Noise(NamedTuple):
     normal: Tensor
     uniforms: Values
 
+    def first(self, count: int) -> Noise:
+        return Noise(self.normal[:count], {name: value[:count] for name, value in self.uniforms.items()})
+
 
 class Draws(NamedTuple):
     points: Tensor
@@ -40,6 +43,13 @@ class Family:
     @property
     def frame(self) -> Gaussian:
         return self.continuous if isinstance(self.continuous, Gaussian) else self.continuous.frame
+
+    @property
+    def has_score(self) -> bool:
+        return type(self.continuous).score is not Refinement.score
+
+    def independent_noise(self, count: int, random: torch.Generator) -> Noise:
+        return self._with_uniforms(torch.randn(count, len(self.frame.loc), generator=random), random)
 
     def noise(self, count: int, random: torch.Generator, *, matched: bool = True) -> Noise:
         """Antithetic pairs; if ``matched``, with exact variances when enough pairs make that harmless."""

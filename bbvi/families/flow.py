@@ -1,4 +1,4 @@
-"""A normalising flow between the noise and a fitted Gaussian."""
+"""A normalising flow between the noise and a Gaussian."""
 
 from __future__ import annotations
 
@@ -8,45 +8,61 @@ import torch
 from torch import Tensor, nn
 
 from bbvi.families.gaussian import Gaussian
-from bbvi.families.refinement import Refinement
+from bbvi.families.refinement import Adjusted, Refinement
 from bbvi.settings import Settings
 
 HIDDEN = 32
 BINS = 8
 
 
-class Flow(Refinement):
+class Layers(nn.ModuleList):
     """A spline on each coordinate for skew and tails, then two inverse autoregressive layers.
 
-    Those are from Kingma et al. (2016). It starts as the identity, so it starts as good as the frame.
+    Those are from Kingma et al. (2016). It starts as the identity.
     """
+
+    def __init__(self, size: int, context: int = 0) -> None:
+        # Importing zuko turns torch's argument checks off; the enclosing `scope` puts them back.
+        from zuko.flows import ElementWiseTransform, MaskedAutoregressiveTransform
+        from zuko.transforms import MonotonicRQSTransform
+
+        network: dict[str, Any] = {"hidden_features": [max(HIDDEN, 2 * size)], "activation": nn.ELU}
+        knots = [(BINS,), (BINS,), (BINS - 1,)]
+        spline = ElementWiseTransform(size, context, MonotonicRQSTransform, knots, **network)
+        orders = torch.arange(size), torch.arange(size).flip(0)
+        super().__init__(
+            [spline, *(MaskedAutoregressiveTransform(size, context, order=o, **network) for o in orders)]
+        )
+        for layer in self:
+            for parameter in getattr(layer, "hyper", [layer])[-1].parameters():
+                nn.init.zeros_(parameter)
+
+    def transport(self, noise: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = torch.zeros(())
+        for layer in self:
+            noise, log_det = layer(context).call_and_ladj(noise)
+            total = total + log_det
+        return noise, total
+
+
+class Flow(Refinement):
+    """`Layers`, then a Gaussian's map. It starts as good as the frame."""
 
     name, step_size, overfits = "flow", 0.005, True
 
     def __init__(self, frame: Gaussian, settings: Settings) -> None:
         super().__init__(frame, settings)
-        # Importing zuko turns torch's argument checks off; the enclosing `scope` puts them back.
-        from zuko.flows import ElementWiseTransform, MaskedAutoregressiveTransform
-        from zuko.transforms import MonotonicRQSTransform
-
-        size = len(frame.loc)
-        spline = ElementWiseTransform(size, 0, MonotonicRQSTransform, [(BINS,), (BINS,), (BINS - 1,)])
-        layers = [
-            MaskedAutoregressiveTransform(
-                size, order=order, hidden_features=[max(HIDDEN, 2 * size)], activation=nn.ELU
-            )
-            for order in (torch.arange(size), torch.arange(size).flip(0))
-        ]
-        self.layers = nn.ModuleList([spline, *layers])
-        ends: list[Any] = [spline, *(getattr(layer, "hyper", [layer])[-1] for layer in layers)]
-        for end in ends:
-            for parameter in end.parameters():
-                nn.init.zeros_(parameter)
+        self.layers, self.outer = Layers(len(frame.loc)), Adjusted(frame, settings)
 
     def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        total = torch.zeros(())
-        for layer in self.layers:
-            noise, log_det = layer().call_and_ladj(noise)
-            total = total + log_det
-        points, log_det = self.frame.transport(noise)
-        return points, total + log_det
+        bent, inner = self.layers.transport(noise)
+        points, outer = self.outer.transport(bent)
+        return points, inner + outer
+
+    def offsets(self) -> list[Tensor]:
+        return self.outer.offsets()
+
+    def anchor(self) -> list[nn.Parameter]:
+        reset = self.outer.anchor()
+        self.frame = self.outer.frame
+        return reset

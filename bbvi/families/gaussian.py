@@ -56,22 +56,36 @@ class Gaussian:
         coupling = loc.new_zeros(len(loc) - len(head), len(head))
         return cls(loc, head.diag_embed(), coupling, [run.diag_embed() for run in runs])
 
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> Gaussian:
+        blocks = [tensors[f"blocks{k}"] for k in range(len(tensors) - 3)]
+        return cls(tensors["loc"], tensors["scale"], tensors["coupling"], blocks)
+
+    def tensors(self) -> dict[str, Tensor]:
+        blocks = {f"blocks{k}": block for k, block in enumerate(self.blocks)}
+        return {"loc": self.loc, "scale": self.scale, "coupling": self.coupling, **blocks}
+
     @property
     def structure(self) -> Structure:
         return Structure(len(self.scale), [(len(block), block.shape[-1]) for block in self.blocks])
 
     def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Points from standard normal noise, and the map's log determinant."""
+        return self.loc + self.times(noise), self.log_det()
+
+    def log_det(self) -> Tensor:
         log_det = torch.linalg.slogdet(self.scale)[1]
         for block in self.blocks:
             log_det = log_det + (block.abs().log() if block.shape[-1] == 1 else block.slogdet()[1]).sum()
-        return self.loc + self.times(noise), log_det
+        return log_det
 
     def times(self, vectors: Tensor) -> Tensor:
         """T applied to each row."""
         head = vectors[:, : len(self.scale)]
         if not self.blocks:
             return head @ self.scale.T
+        if not len(self.scale):
+            return self.tail_times(vectors)
         return torch.cat([head @ self.scale.T, head @ self.coupling.T + self.tail_times(vectors)], 1)
 
     def tail_times(self, vectors: Tensor) -> Tensor:
@@ -88,7 +102,9 @@ class Gaussian:
 
     def score(self, noise: Tensor) -> Tensor:
         """∇ log q at the points that this noise gives: −T⁻ᵀε."""
-        tail = self._by_block(noise, lambda block, run: _product(block.inverse().mT, run))
+        tail = self._by_block(noise, lambda block, run: _product(_inverse(block).mT, run))
+        if not len(self.scale):
+            return -tail
         head = torch.linalg.solve(self.scale, noise[:, : len(self.scale)] - tail @ self.coupling, left=False)
         return -torch.cat([head, tail], 1)
 
@@ -126,6 +142,10 @@ class Gaussian:
         """The tail of each row after ``operation(blocks, run)`` on each run."""
         pairs = zip(self.blocks, self.structure.split(vectors)[1], strict=True)
         return torch.cat([vectors[:, :0], *(operation(block, run).flatten(1) for block, run in pairs)], 1)
+
+
+def _inverse(blocks: Tensor) -> Tensor:
+    return 1 / blocks if blocks.shape[-1] == 1 else blocks.inverse()
 
 
 def _product(blocks: Tensor, run: Tensor) -> Tensor:

@@ -41,13 +41,23 @@ class LowRank(Refinement):
 
     def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         log_sd = self.log_sd / math.sqrt(2)
-        loc = self.frame.loc + self.frame.times(self.shift[None])
-        points = loc + log_sd.exp() * (noise + noise @ self.factor @ self.factor.T)
+        points = self._loc() + log_sd.exp() * (noise + noise @ self.factor @ self.factor.T)
         return points, log_sd.sum() + self._capacitance().logdet()
 
     def score(self, noise: Tensor) -> Tensor:
         solved = noise - noise @ self.factor @ torch.linalg.solve(self._capacitance(), self.factor.T)
         return -solved / (self.log_sd / math.sqrt(2)).exp()
+
+    def offsets(self) -> list[Tensor]:
+        return [self.shift]
+
+    @torch.no_grad()
+    def anchor(self) -> list[nn.Parameter]:
+        self.frame = Gaussian.diagonal(self._loc(), (self.log_sd / math.sqrt(2)).exp(), self.frame.structure)
+        return [self.shift.zero_()]  # type: ignore[list-item]
+
+    def _loc(self) -> Tensor:
+        return self.frame.loc + self.frame.times(self.shift.sinh()[None])[0]
 
     def _capacitance(self) -> Tensor:
         return torch.eye(self.factor.shape[1]) + self.factor.T @ self.factor

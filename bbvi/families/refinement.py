@@ -1,8 +1,9 @@
-"""Families with free parameters, which start from a fitted Gaussian and are measured in its units."""
+"""Families with free parameters, which start from a Gaussian frame and are measured in its units."""
 
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -13,7 +14,10 @@ from bbvi.settings import Settings
 
 
 class Refinement(nn.Module):
-    """A map from standard normal noise to points. Near the optimum its parameters have unit curvature."""
+    """A map from standard normal noise to points. Near the optimum its parameters have unit curvature.
+
+    A mean moves by the sinh of its parameter, so steps of one size can both travel far and settle.
+    """
 
     name: ClassVar[str]  # as in family=NAME
     step_size = 0.05  # for Adam
@@ -28,30 +32,74 @@ class Refinement(nn.Module):
         raise NotImplementedError
 
     def score(self, noise: Tensor) -> Tensor:
-        """∇ log q at those points, which the score-function estimator needs."""
+        """∇ log q at those points, which the score function and the path derivative need."""
         raise NotImplementedError
+
+    def offsets(self) -> list[Tensor]:
+        """The parameters that say how far q is from its frame."""
+        return []
+
+    def anchor(self) -> list[nn.Parameter]:
+        """Move the frame to where q now is, leaving q as it is. Returns the parameters that this resets."""
+        return []
 
 
 class Adjusted(Refinement):
-    """Any Gaussian of the frame's own structure."""
+    """Any Gaussian of the frame's own structure: the frame's map of sinh(loc) + diag(scale)(I + lower)ε.
+
+    Correlations are measured in q's own sds, and so stay put while q narrows.
+    """
 
     name = "adjusted"
+    unit: Tensor
 
     def __init__(self, frame: Gaussian, settings: Settings) -> None:
         super().__init__(frame, settings)
-        self.loc = nn.Parameter(torch.zeros_like(frame.loc))
-        self.coupling = nn.Parameter(torch.zeros_like(frame.coupling))
-        self.scales = nn.ParameterList(torch.zeros(scale.shape) for scale in [frame.scale, *frame.blocks])
+        self.loc, self.log_scale = (nn.Parameter(torch.zeros_like(frame.loc)) for _ in range(2))
+        triangles = enumerate([frame.scale, *frame.blocks])
+        self.lower = nn.ParameterDict({str(k): torch.zeros_like(t) for k, t in triangles if t.shape[-1] > 1})
+        self.coupling = nn.Parameter(torch.zeros_like(frame.coupling)) if frame.coupling.numel() else None
+        # Noisy steps shake all of a row's correlations at once, so each one takes a smaller unit.
+        self.register_buffer("unit", torch.tensor(1 / math.sqrt(max(1, frame.structure.widest))))
 
     def gaussian(self) -> Gaussian:
-        scale, *blocks = (
-            raw.tril(-1) + (raw.diagonal(dim1=-2, dim2=-1) / math.sqrt(2)).exp().diag_embed()
-            for raw in self.scales
-        )
-        return self.frame.after(Gaussian(self.loc, scale, self.coupling, blocks))
+        return self.frame.after(self._inner())
 
     def transport(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        return self.gaussian().transport(noise)
+        if self.lower or self.coupling is not None:
+            whitened = (inner := self._inner()).loc + inner.times(noise)
+        else:
+            whitened = torch.addcmul(self.loc.sinh(), self.log_scale.exp(), noise)
+        return self.frame.loc + self.frame.times(whitened), self._frame_log_det + self.log_scale.sum()
 
     def score(self, noise: Tensor) -> Tensor:
-        return self.gaussian().score(noise)
+        diagonal = not self.lower and self.coupling is None
+        return self.frame.score(noise / self.log_scale.exp() if diagonal else -self._inner().score(noise))
+
+    def offsets(self) -> list[Tensor]:
+        return [self.loc, self.log_scale]
+
+    @torch.no_grad()
+    def anchor(self) -> list[nn.Parameter]:
+        self.frame = self.gaussian()
+        vars(self).pop("_frame_log_det", None)
+        return [parameter.zero_() for parameter in self.parameters()]  # type: ignore[misc]
+
+    @cached_property
+    def _frame_log_det(self) -> Tensor:
+        return self.frame.log_det()
+
+    def _inner(self) -> Gaussian:
+        sds = self.log_scale.exp()
+        head, runs = self.frame.structure.split(sds)
+        scale, *blocks = (self._triangle(str(k), part) for k, part in enumerate([head, *runs]))
+        coupling = self.frame.coupling
+        if self.coupling is not None:
+            coupling = self.unit * sds[len(head) :, None] * self.coupling
+        return Gaussian(self.loc.sinh(), scale, coupling, blocks)
+
+    def _triangle(self, key: str, sds: Tensor) -> Tensor:
+        mixing = torch.eye(sds.shape[-1])
+        return sds[..., None] * (
+            mixing + self.unit * self.lower[key].tril(-1) if key in self.lower else mixing
+        )

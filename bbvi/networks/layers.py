@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from bbvi.errors import InputError
+from bbvi.networks.modes import evaluating
 from bbvi.networks.products import Dense
 
 SMALLEST_SIDE = 8  # an image is halved until no side is longer
@@ -84,7 +85,8 @@ def own_network(given: Any, role: str) -> nn.Module:
 def tried(network: nn.Module, rows: Tensor, role: str) -> Tensor:
     """The network's output for a few rows, which also gives lazy layers their sizes."""
     try:
-        output = network.eval()(rows)
+        with evaluating(network):
+            output = network(rows)
     except RuntimeError as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"The {role} cannot take rows of shape {tuple(rows.shape[1:])}: {cause}") from None

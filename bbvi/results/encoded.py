@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bbvi.amortized.encoded import Encoded, Inferred
+from bbvi.auto.encoded import Encoded, Inferred
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
@@ -16,11 +16,9 @@ from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
 from bbvi.models.arguments import check_count
 from bbvi.models.vae import VAE, results
-from bbvi.networks.products import quick_products
 from bbvi.torch_state import scope
 
 MOST_DRAWS, MOST_GENERATED = 100_000, 2**31
-ENCODED_ROWS = 1024
 
 
 class EncoderMethods:
@@ -34,12 +32,8 @@ class EncoderMethods:
     def encode(self, data: Any, **reading: Any) -> Values:
         """Each row's mean of each local. A categorical local has its probabilities on a last axis."""
         encoded, rows = self._encoded("encode"), self.new_rows(data, **reading)
-        with scope(self.model.dtype), torch.no_grad(), quick_products():
-            if encoded.guide.autoencoder:
-                batches = rows.chunks(ENCODED_ROWS, sharded=False)
-                parts = [encoded.codes(encoded.factors(batch, rows)) for batch in batches]
-            else:
-                parts = [encoded.local_means(inferred) for inferred in encoded.infer(rows, summing=False)]
+        with scope(self.model.dtype):
+            parts = list(encoded.codes(rows))
             return {name: _aligned([part[name] for part in parts], rows) for name in parts[0]}
 
     def score(self, data: Any, draws: int | None = None, **reading: Any) -> Tensor:

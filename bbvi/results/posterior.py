@@ -21,12 +21,12 @@ from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.presenter import ROW
+from bbvi.core.result import Result
 from bbvi.core.summary import summarise
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.data.usage import describe_rows
 from bbvi.errors import InputError
-from bbvi.inference import Result
 from bbvi.models.scoring import evaluating
 from bbvi.results.encoded import EncoderMethods
 from bbvi.results.export.names import index_columns

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import shutil
 import signal
 import sys
@@ -60,10 +59,12 @@ class Checkpoints(pl.Callback):
         self.module, self.folder, self.header, self.every = module, folder, header, every
         self.last: checkpoint.Checkpoint = {}
         self.due = time.monotonic() + CHECKPOINT_SECONDS
-        self.stepping, self.signal = False, 0
+        self.stepping, self.signal, self.handlers = False, 0, dict[signal.Signals, Any]()
 
     def on_train_start(self, *_: Any) -> None:
         self.stepping = True
+        for number, handler in self.handlers.items():  # in place of Lightning's, which would save nothing
+            signal.signal(number, handler)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         number = self.signal
@@ -86,7 +87,7 @@ class Checkpoints(pl.Callback):
 
     def save(self, trainer: pl.Trainer) -> None:
         start = time.monotonic()
-        self.last = {**self.header, "training": self.module.snapshot()}
+        self.last = {**self.header, "training": self.module.session.snapshot()}
         if trainer.is_global_zero:
             checkpoint.save(self.folder, self.last)
             for logger in trainer.loggers:
@@ -103,7 +104,8 @@ class Checkpoints(pl.Callback):
             self.signal = number
 
         on_main_thread = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, handle) for number in SIGNALS if on_main_thread}
+        self.handlers = dict.fromkeys(SIGNALS if on_main_thread else (), handle)
+        before = {number: signal.signal(number, handle) for number in self.handlers}
         try:
             yield
         except Stopped as stop:
@@ -125,4 +127,4 @@ class Checkpoints(pl.Callback):
             or not self.header["model"]["built_in"]
         )
         again = ", and pass your own code again" if has_code else ""
-        return f"Stopped and saved. To continue, run with {shlex.quote(f'resume={self.folder.shown}')}{again}"
+        return f"Stopped and saved. To continue, run with {self.folder.resume_argument}{again}"

@@ -9,11 +9,34 @@ from typing import Any
 from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
-from bbvi.inference import Curves
+from bbvi.core.result import FIGURES
+from bbvi.results.posterior import Posterior
 from bbvi.training.folder import EVENTS, Folder
+from bbvi.updates.base import Curves
 
 SPACING = 0.01  # kept points lie this share of the steps so far apart, so a long run costs no more to log
 FLUSH_SECONDS = 2.0
+FINAL = (*FIGURES, "held_out_elbo", "held_out_log_likelihood", "steps", "fit_seconds")
+OVERLAID = {"ELBO": {"nats a row": ["Multiline", ["train_elbo", "held_out_elbo", "val_elbo"]]}}
+
+
+def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Hyperparameters as loggers take them: numbers and text, under dotted names."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            flat |= flat_settings(value, prefix if name == "arguments" else f"{prefix}{name}.")
+        elif value is not None and value != [] and name != "built_in":
+            flat[f"{prefix}{name}"] = value if isinstance(value, int | float | str) else str(value)
+    return flat
+
+
+def final_figures(posterior: Posterior) -> dict[str, float]:
+    """``hp_metric`` is the figure that Lightning's TensorBoard logger shows beside the hyperparameters."""
+    figures = {name: getattr(posterior, name, posterior.metrics.get(name)) for name in FINAL}
+    return {f"final/{k}": float(v) for k, v in figures.items() if v is not None} | {
+        "hp_metric": posterior.elbo
+    }
 
 
 class History:
@@ -22,6 +45,11 @@ class History:
     def __init__(self) -> None:
         self.curves: dict[str, dict[int, float]] = {}
         self.every: int | None = None  # a fixed spacing, in steps
+
+    @staticmethod
+    def is_sparsely_due(step: int) -> bool:
+        """For a curve that costs as much as a step: every step at first, then eight for each doubling."""
+        return step % 2 ** max(0, step.bit_length() - 4) == 0
 
     def record(self, step: int, curves: Curves, loggers: list[Logger], *, always: bool = False) -> None:
         """Keep and log the points that are due. Only those are fetched from the device."""
@@ -46,7 +74,7 @@ class EventLogger(Logger):
     name, version = "bbvi", ""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.flushed = folder, time.time()
+        self.folder, self.flushed, self.hyperparameters = folder, time.time(), dict[str, Any]()
         self.pending: list[tuple[float, int | None, Mapping[str, Any]]] = []
 
     @property
@@ -70,8 +98,8 @@ class EventLogger(Logger):
     def add_image(self, name: str, image: Tensor, step: int) -> None:
         self.log_metrics({name: image}, step)
 
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """The settings are in the checkpoint."""
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        self.hyperparameters = flat_settings(params)
 
     def save(self) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -83,6 +111,11 @@ class EventLogger(Logger):
             records = RecordWriter(file)
             if not file.tell():
                 records.write(Event(wall_time=self.flushed, file_version="brain.Event:2").SerializeToString())
+                described = summary.hparams(
+                    dict(self.hyperparameters), {f"final/{name}": 0 for name in FINAL}
+                )
+                for each in (*described, summary.custom_scalars(OVERLAID)):
+                    records.write(Event(wall_time=self.flushed, summary=each).SerializeToString())
             for when, step, points in pending:
                 event = Event(wall_time=when, step=step)
                 for name, value in points.items():

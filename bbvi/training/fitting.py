@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +27,7 @@ from bbvi.training.plain import plain
 from bbvi.training.trainer import as_list, build, check_options, check_precision, contained
 
 BURST_SECONDS = 0.05
+STEPWISE = {"callbacks", "min_epochs", "min_steps", "gradient_clip_val", "accumulate_grad_batches"}
 HARDWARE = ("accelerator", "devices")  # the Trainer's options that a resumed run inherits
 
 
@@ -122,7 +122,7 @@ class Job:
                 stack.enter_context(folder.claimed())
             module = self._module()
             check_precision(options, module.model.dtype)
-            module.history.every = options.get("log_every_n_steps")
+            module.session.history.every = options.get("log_every_n_steps")
             if folder:
                 saver = Checkpoints(
                     module, folder, self._header(module, options), self.checkpoint_every_steps
@@ -131,10 +131,11 @@ class Job:
                 callbacks.append(saver)
             if folder and leads and options.get("logger") is not False:
                 trainer.loggers.append(events := EventLogger(folder))
-                events.replay(module.history)
+                events.replay(module.session.history)
             if leads and options.get("enable_progress_bar", self.verbose):
                 callbacks.append(Progress(module))
-            trainer.fit(module, self._bursts(options, trainer.world_size))
+            module.burst = self._burst(options, trainer.world_size)
+            trainer.fit(module)
             posterior = module.posterior()
             posterior.store_data = self.store_data
             if folder and leads:
@@ -144,18 +145,18 @@ class Job:
             print(results.closing_summary(posterior, folder))
         return posterior
 
-    def _bursts(self, options: dict[str, Any], processes: int) -> Iterator[Burst] | None:
-        """One endless epoch of bursts, unless the user's options are waiting for each step and epoch."""
-        if options.keys() & {"callbacks", "min_epochs", "min_steps"}:
+    def _burst(self, options: dict[str, Any], processes: int) -> Burst | None:
+        """One endless epoch of bursts, unless the user's options have a part in each step."""
+        if options.keys() & STEPWISE:
             return None
         seconds = BURST_SECONDS if processes == 1 else 0.0  # their clocks would disagree
-        return itertools.repeat(Burst(seconds, self.checkpoint_every_steps))
+        return Burst(seconds, self.checkpoint_every_steps)
 
     def _module(self) -> ELBOModule:
         module = ELBOModule(self.model, self.data, observed=self.observed, **self.keywords)
         if self.resumed:
             recipe.check_same_model(self.resumed["model"], module.model)
-            module.restore(self.resumed["training"])
+            module.session.restore(self.resumed["training"])
         return module
 
     def _header(self, module: ELBOModule, options: dict[str, Any]) -> checkpoint.Checkpoint:
@@ -164,7 +165,7 @@ class Job:
         return {
             "model": recipe.describe_model(module.model),
             "settings": recipe.describe_settings(module.settings),
-            "source": plain({"path": path, "reading": module.reading, "store_data": self.store_data}),
+            "source": plain({"path": path, "reading": module.session.reading, "store_data": self.store_data}),
             "trainer": {
                 k: v for k, v in options.items() if k in HARDWARE and isinstance(v, str | int | list)
             },

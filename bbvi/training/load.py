@@ -7,16 +7,18 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from bbvi.amortized.encoded import Encoded
+from bbvi.auto.encoded import Encoded
 from bbvi.conjugate.posterior import Factorised
 from bbvi.core.approximation import Approximation, Pool
+from bbvi.core.model import Model
+from bbvi.core.result import Result
 from bbvi.errors import InputError
 from bbvi.families.encoder import Encoder
-from bbvi.inference import Result
 from bbvi.results.posterior import Posterior
+from bbvi.settings import Settings
 from bbvi.torch_state import scope, seeded
 from bbvi.training import checkpoint, probes
-from bbvi.training.own_copy import own_copy
+from bbvi.training.own_copy import own_copy, own_guide
 from bbvi.training.plain import plain
 from bbvi.training.recipe import rebuild_model, require_code
 
@@ -48,7 +50,7 @@ def load(run_dir: str | os.PathLike, *, model: Any = None, likelihood: Any = Non
     """The `Posterior` of a finished run, without its training data.
 
     No code in the folder or named by it is run. Pass your own again: ``model``, ``likelihood``,
-    ``decoder`` or ``encoder``, as in the fit. Code that has been edited since is refused.
+    ``decoder``, ``encoder`` or ``guide``, as in the fit. Code that has been edited since is refused.
     """
     stored = checkpoint.read(run_dir)
     if "posterior" not in stored:
@@ -64,15 +66,23 @@ def load(run_dir: str | os.PathLike, *, model: Any = None, likelihood: Any = Non
 
 
 def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
-    recipe, saved = stored["model"], stored["posterior"]
-    if "encoder" in stored["settings"]["code"]:
-        require_code(["encoder"], code)
-        code = dict(code)
-        saved["approximation"]["encoder"] = code.pop("encoder")
-    model = own_copy(rebuild_model(recipe, code), recipe["observed"])
+    """Code that only training used may be passed again, or not."""
+    recipe, saved, used = stored["model"], stored["posterior"], stored["settings"]["code"]
+    needed = [name for name in ("encoder", "guide") if name in used and saved["kind"] == Encoded.kind]
+    require_code(needed, code)
+    model = own_copy(
+        rebuild_model(recipe, {k: v for k, v in code.items() if k not in used}), recipe["observed"]
+    )
+    return restore_posterior(saved, model, Settings(**{name: code[name] for name in needed}))
+
+
+def restore_posterior(saved: dict[str, Any], model: Model, settings: Settings) -> Posterior:
     with scope(model.dtype), seeded(0):
         model.adopt(saved["learned"])
-        approximation = APPROXIMATIONS[saved["kind"]].restore(saved["approximation"], model)
+        guide = own_guide(Settings(encoder=settings.encoder, guide=settings.guide)).to(model.dtype)
+        approximation = APPROXIMATIONS[saved["kind"]].restore(
+            saved["approximation"] | {"guide": guide}, model
+        )
         probes.restore_weights(model, saved["weights"], saved["probes"])
         probes.check_encoder(_encoder(approximation), saved["probes"])
     posterior = Posterior(model, Result(approximation, **saved["figures"]))

@@ -1,38 +1,41 @@
-"""The one LightningModule, which runs every kind of update."""
+"""The LightningModule, which holds the model and q."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import move_data_to_device
-from torch import nn
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.trainer.states import TrainerFn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from bbvi import distributed
-from bbvi.choose import choose
+from bbvi.auto import inference
+from bbvi.auto.methods import Loop
+from bbvi.auto.variance import gradient_variance
 from bbvi.core.model import Model
-from bbvi.data.dataset import Dataset
-from bbvi.data.fingerprint import fingerprint
-from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.inference import Curves, Inference
+from bbvi.families.guide import Guide, within
 from bbvi.models.glm.columns import listed
 from bbvi.results.posterior import Posterior
 from bbvi.settings import READING, Settings
-from bbvi.torch_state import reseed, scope, seeded
-from bbvi.training import loaders, probes
-from bbvi.training.curves import History
-from bbvi.training.own_copy import MODEL_KEYWORDS, own_copy
+from bbvi.torch_state import let_others_run
+from bbvi.training import curves, loaders, recipe, saving
+from bbvi.training.own_copy import MODEL_KEYWORDS, own_copy, own_guide
 from bbvi.training.plain import plain
+from bbvi.training.session import Session
+from bbvi.training.trainer import ShardStrategy
+from bbvi.updates.base import Curves
+from bbvi.updates.gradient import Gradient
 
-UNSET_MAX_EPOCHS = 1000  # what a Trainer with no limit reports
-MODEL_STREAM = 0x6D6F64  # keeps a model's own randomness, such as dropout, apart from q's
+HALVES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -43,237 +46,344 @@ class Burst:
     pause_every: int | None  # it also ends at each multiple of this step
 
 
+class OwnSteps(Optimizer):
+    """Lightning's handle on an update that chooses its own steps: natural, L-BFGS or closed-form.
+
+    The update moves q inside the closure. ``lr`` reports the share of a full step that it takes.
+    """
+
+    def __init__(self, guide: Guide) -> None:
+        super().__init__([{"params": list(guide.parameters()), "name": "q"}], {"lr": 1.0})
+
+    def step(self, closure: Any = None) -> Any:
+        return closure()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The update's state is in the plan's snapshot."""
+
+
 class ELBOModule(pl.LightningModule):
     """Maximises the ELBO of ``model`` under any `Trainer`; `posterior` gives the result.
 
-    The keywords are those of `bbvi.fit`. Without ``data`` the rows come from the Trainer's DataLoader,
-    whose batches are dicts of columns. Callbacks can monitor ``elbo``, with ``mode="max"``.
+    Args:
+        model: a built-in model, or any callable ``(latent, batch) -> Distribution``.
+        data: as for `bbvi.fit`. It may be left out if the Trainer has a DataLoader or a LightningDataModule.
+        observed: the column that a callable's distribution is over.
+        settings: the keywords of `bbvi.fit` that concern the maths and the reading of data.
+
+    Attributes:
+        model: p(x, z), with any point estimates as its parameters.
+        guide: all of q.
     """
 
-    def __init__(
-        self, model: Callable[..., Any], data: Any = None, *, observed: str | None = None, **settings: Any
-    ) -> None:
+    def __init__(self, model: Any, data: Any = None, *, observed: str | None = None, **settings: Any) -> None:
         super().__init__()
-        self.automatic_optimization = False
-        self.strict_loading = False  # `snapshot` carries the weights
-        self.reading = {name: value for name in READING if (value := settings.pop(name, None)) is not None}
-        keywords = {name: value for name in MODEL_KEYWORDS if (value := settings.pop(name, None)) is not None}
-        chooses = isinstance(model, Model) and "columns" in model.arguments
-        if "columns" in keywords and not chooses:  # then they are all that the model is shown
-            self.reading["columns"] = listed(keywords.pop("columns"))
+        given = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(model, dict):  # as `load_from_checkpoint` finds it
+            model, given = saving.rebuilt(model, given)
+        if isinstance(given.get("optimizer"), dict):
+            given["optimizer"] = recipe.rebuild_optimizer(given["optimizer"])
+        settings = dict(given)
+        reading = {name: settings.pop(name) for name in READING if name in settings}
+        keywords = {name: settings.pop(name) for name in MODEL_KEYWORDS if name in settings}
+        if "columns" in keywords and not (isinstance(model, Model) and "columns" in model.arguments):
+            reading["columns"] = listed(keywords.pop("columns"))  # then they are all that the model is shown
         self.settings = Settings.of(**settings)
         self.model = own_copy(model, observed, **keywords)
-        self.anchor = nn.Parameter(torch.zeros(()))  # DDP insists on a parameter to look after
-        self.steps, self.history = 0, History()
-        self.resumed_from_step: int | None = None
-        self.began_in_format_1 = False
-        self.table: Table | None = None
-        self.inference: Inference
-        self._restored: dict[str, Any] | None = None
-        self._posterior: Posterior | None = None
-        self._processes, self._where = 1, torch.device("cpu")
+        self.guide = own_guide(self.settings)
+        self.session = Session(self.model, self.guide, self.settings, reading)
+        self.burst: Burst | None = None  # set where no callback is waiting for each step
+        self.hparams.update(saving.hyperparameters(self.model, observed, given, self.settings))
+        self._configured: Any = None  # the update that the Trainer's optimiser belongs to
+        self._descending = False  # a loss is on its way to that optimiser
         if data is not None:
-            self._learn(data)
+            self.session.learn(data)
+
+    @property
+    def steps(self) -> int:
+        return self.session.steps
 
     def posterior(self) -> Posterior:
         """The diagnosed result of the steps so far. With several processes, each one must call it."""
-        if not hasattr(self, "inference"):
+        session = self.session
+        if not (session.begun or session.pending or session.concluded):
             raise InputError("There is no posterior yet: call Trainer.fit(module) first.")
-        if self._posterior is None:
-            self.model.to(self._where)
-            self._posterior = self._conclude()
-            self.model.cpu()
-        return self._posterior
+        return session.posterior()
 
-    @property
-    def done(self) -> bool:
-        return self.inference.finished or self._capped
+    def gradient_variance(self, repeats: int = 200, **settings: Any) -> pd.DataFrame:
+        """How noisy a step's gradient is at the present q.
 
-    @cached_property
-    def fingerprint(self) -> str:
-        assert self.table is not None
-        return fingerprint(self.table)
+        Args:
+            repeats: the number of independent estimates.
+            settings: others to measure under, such as ``estimator``, ``objective`` or ``draws``.
 
-    def snapshot(self) -> dict[str, Any]:
-        """All that the next step depends on. With several processes, each one must call it."""
-        with self._maths():
-            state: dict[str, Any] = {
-                "weights": self.model.state_dict(),
-                "inference": self.inference.snapshot(),
-            }
-            assert self.table is not None
-            state["probes"] = probes.record(self.model, self.table, self._encoder)
-        state["began_in_format_1"] = self.began_in_format_1
-        return plain({**state, "steps": self.steps, "history": self.history.curves, "data": self.fingerprint})
+        Returns:
+            For each parameter, the ``variance`` of its gradient and its ``squared_mean``, summed over its
+            elements. The objective is in nats a row.
+        """
+        problem = self.session.plan.problem
+        with self.session.maths():
+            return gradient_variance(problem, repeats, settings)
 
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        """Make the next fit continue from a `snapshot`."""
-        if snapshot["data"] != self.fingerprint:
-            raise InputError("The data has changed since the checkpoint, so the run cannot be resumed on it.")
-        self.began_in_format_1 = snapshot.get("began_in_format_1", True)
-        if self.began_in_format_1 and self.table is not None:
-            with self._maths():
-                self.model.adopt_format_1(self.table)
-        self._restored = snapshot
-        self.steps = self.resumed_from_step = snapshot["steps"]
-        self.history.curves = snapshot["history"]
-
-    # Lightning's hooks, in the order that it calls them
+    # Setting up
 
     def setup(self, stage: str) -> None:
-        if self.table is None:
-            self._learn(loaders.all_rows(self.trainer))
-        # Each inference sums over the shards itself, so DDP must leave the model alone.
-        self._ddp_params_and_buffers_to_ignore = [f"model.{name}" for name in self.model.state_dict()]
+        trainer, session = self.trainer, self.session
+        vars(self).pop("val_dataloader", None)
+        moves = session.device != trainer.strategy.root_device
+        if session.begun and (stage == "fit" or moves):  # a further run goes on
+            session.go_on_from(session.snapshot())
+        session.device, session.processes = trainer.strategy.root_device, trainer.world_size
+        session.loggers = trainer.loggers if trainer.is_global_zero else []
+        if isinstance(trainer.strategy, DDPStrategy) and not isinstance(trainer.strategy, ShardStrategy):
+            # The updates sum over the shards themselves, but DDP insists on a parameter to look after.
+            self._ddp_params_and_buffers_to_ignore = [name for name in self.state_dict() if name != "anchor"]
+            self.anchor = nn.Parameter(torch.zeros(()))
+        if stage == "fit":
+            self._meet_trainer()
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.restore(checkpoint["bbvi"])
+    def teardown(self, stage: str) -> None:
+        self.session.loggers, self.session.processes, self._configured = [], 1, None
+        vars(self).pop("val_dataloader", None)
+        if hasattr(self, "anchor"):
+            del self.anchor
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """The weights never go to 16 bits: such a precision lowers the networks' products alone."""
+        return (
+            self if any(each in HALVES for each in (*args, *kwargs.values())) else super().to(*args, **kwargs)
+        )
 
     def configure_optimizers(self) -> Any:
-        return []
+        """Adam, or ``optimizer=``, and its scheduler; or `OwnSteps`. An override takes every step itself."""
+        if (update := self._gradient()) is None:
+            return OwnSteps(self.guide)
+        with self.session.maths():
+            optimizer, scheduler = update.optimizer, update.scheduler
+        if update.waits_for_plateau:
+            return optimizer
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_fit_start(self) -> None:
-        if hasattr(self, "inference") and self._restored is None:  # a further Trainer.fit goes on
-            self._restored = self.snapshot()
-        self._processes, self._where = self.trainer.world_size, self.device
-        if self._processes > 1:
-            self._agree_with_first_process()
-        assert self.table is not None
-        self.data = Dataset(self.table, self.model, self.device)
-        if not len(self.data):
-            raise InputError("No row can be used: each one has a missing cell.")
-        with self._maths():
-            self.inference = self._choose()
-            if self._restored is None:
-                self.inference.begin()
-            else:
-                probes.restore_weights(self.model, self._restored["weights"], self._restored.get("probes"))
-                self.inference.restore(move_data_to_device(self._restored["inference"], self.device))
-                probes.check_encoder(self._encoder, self._restored.get("probes"))
-        self._restored = None
+        for logger in self.session.loggers:
+            logger.log_hyperparams(curves.flat_settings(self.hparams))
+        if self.burst is None:
+            self.session.take_early_steps()
+            self._follow_plan()
 
-    def train_dataloader(self) -> range:
-        """An epoch's steps: the inference picks the rows of each."""
-        size = getattr(self.inference, "batch_size", self.settings.batch_size)
-        return range(self.inference.data.steps_per_epoch(size or len(self.data)))
+    def train_dataloader(self) -> Iterable[Any]:
+        """An epoch's steps, each of which picks its own rows."""
+        return loaders.Epoch(self.session) if self.burst is None else loaders.Bursts(self.burst)
+
+    def val_dataloader(self) -> Any:
+        """The rows that are held out, if any are."""
+        held_out = self.session.plan.problem.held_out
+        return [] if held_out is None else loaders.Chunks(held_out)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Rows move once the model has encoded them."""
         return batch
 
-    def training_step(self, batch: int | Burst | Mapping[str, Any]) -> None:
-        trainer, self._posterior = self.trainer, None
-        rows = None if isinstance(batch, int | Burst) else loaders.as_batch(batch, self.model, self.device)
-        burst = batch if isinstance(batch, Burst) else Burst(0.0, 1)
-        latest: Curves = {}
-        loggers, end = self._loggers(), time.monotonic() + burst.seconds
-        with self._maths():
-            while not self.done:
-                curves = self.inference.step(self.steps, rows)
-                self.history.record(self.steps, curves, loggers)
-                latest |= curves
-                self.steps += 1
-                if time.monotonic() >= end or (burst.pause_every and self.steps % burst.pause_every == 0):
-                    break
-                reseed(self.settings.seed, MODEL_STREAM, self.steps)
-        self._offer_to_callbacks(latest)
-        # Lightning counts optimiser steps, and most updates here have no optimiser.
-        trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
-        trainer.should_stop |= self.done
+    # Training
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["bbvi"] = self.snapshot()
+    def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
+        """Minus the objective, in nats a row."""
+        session, loss = self.session, torch.zeros(())
+        if isinstance(batch, Burst):
+            self._take_burst(batch)
+        elif not session.done and (rows := self._rows(batch)) is not False:
+            update = self._gradient()
+            with session.maths():
+                if update is None:
+                    loss = -torch.as_tensor(self._offer(session.step(rows)).get("train_elbo", 0.0))
+                else:
+                    session.prepare_step(update.batches - update.steps)
+                    loss, self._descending = update.forward(rows), True
+        self.trainer.should_stop |= session.done
+        return loss + 0 * self.anchor if hasattr(self, "anchor") else loss
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if loss.requires_grad:
+            loss.backward(*args, **kwargs)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        session, update, own = self.session, self._gradient(), self.trainer.optimizers[0]
+
+        def guarded() -> Any:
+            loss = optimizer_closure()
+            if update and self._descending:
+                update.guard(own)
+            return loss
+
+        if update is None:
+            optimizer.step(closure=optimizer_closure)
+            own.param_groups[0]["lr"] = getattr(session.plan.begun, "rate", own.param_groups[0]["lr"])
+        else:
+            with session.maths(), inference.explained(session.plan.problem):
+                optimizer.step(closure=guarded)
+                if self._descending:
+                    self._offer(session.record(session.plan.taken(update.advance(own))))
+            self._descending = False
+            self.trainer.should_stop |= session.done
+        self._follow_plan()
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
+        if self.session.plan.problem.stage_steps and not self.session.done:
+            super().lr_scheduler_step(scheduler, metric)
 
     def on_train_end(self) -> None:
-        final: Curves = {"elbo": self.posterior().elbo}
-        self.history.record(self.steps, final, self._loggers(), always=True)
-        self._offer_to_callbacks(final)
+        session, posterior = self.session, self.posterior()
+        final: Curves = {
+            "elbo": posterior.elbo,
+            "train_elbo": posterior.elbo / session.plan.problem.total_rows,
+        }
+        session.history.record(self.steps, self._offer(final), session.loggers, always=True)
+        for logger in session.loggers:
+            logger.log_metrics(curves.final_figures(posterior), self.steps)
 
-    @contextmanager
-    def _maths(self) -> Iterator[None]:
-        with (
-            scope(self.model.dtype, self._where),
-            seeded(self.settings.seed, MODEL_STREAM, self.steps),
-            distributed.among(self._processes),
-        ):
-            yield
+    # New rows
 
-    def _learn(self, data: Any) -> None:
-        options = dict(self.reading)
-        columns = options.pop("columns", None)
-        table = self.model.read(data, **options)
-        if columns is not None:
-            table = table.select([table.find(name) for name in (*listed(self.model.observed), *columns)])
-        self.started = time.perf_counter()
-        with self._maths():
-            self.table = replace(self.model.prepare(table), index=table.index)
+    def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
+        """Logs and returns ``val_elbo``: the rows' mean ELBO under q of the globals, in nats."""
+        return self._log_elbo(batch, "val_elbo", "held_out_elbo")
+
+    def test_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor | None:
+        return self._log_elbo(batch, "test_elbo")
+
+    def on_predict_start(self) -> None:
+        self._predicted: dict[int, int] = {}
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> pd.DataFrame:
+        """`Posterior.predict` of the batch, its rows numbered on from the batches before."""
+        frame = self.posterior().predict(loaders.columns(batch, self.model))
+        before = self._predicted.get(dataloader_idx, 0)
+        self._predicted[dataloader_idx] = before + len(frame)
+        return frame.assign(row=frame["row"] + before).set_axis(frame.index + before)
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["bbvi"] = saving.described(self.session)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saving.restore(self.session, checkpoint, resumes=self._fitting)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """q takes on the shapes that it had, and a further fit goes on from it."""
+        session, state = self.session, dict(state_dict)
+        if not (session.pending and session.pending.pop("from_checkpoint", False)):
+            if self._fitting:
+                return super().load_state_dict(state, strict, assign)
+            if not within(state, "guide"):
+                raise InputError("This state dict has no guide.* entries, so it does not hold a fitted q.")
+            session.go_on_from(plain({"weights": within(state, "model"), "guide": within(state, "guide")}))
+        if session.table is not None:
+            self._configured = session.update()
+        return nn.Module().load_state_dict({})
+
+    @property
+    def _fitting(self) -> bool:
+        with suppress(RuntimeError):  # no Trainer
+            return self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.state.stopped
+        return False
+
+    def _gradient(self) -> Gradient | None:
+        """The present update, if the Trainer is to step its optimiser."""
+        return (
+            update if self.burst is None and isinstance(update := self.session.update(), Gradient) else None
+        )
+
+    def _follow_plan(self) -> None:
+        """Each stage has an optimiser of its own."""
+        if self.burst is None and (update := self.session.update()) not in (None, self._configured):
+            self._configured = update
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def _meet_trainer(self) -> None:
+        trainer, session = self.trainer, self.session
+        loader = loaders.of(trainer)
+        if loader is None and session.table is None:
+            raise InputError("Give ELBOModule the data, or give Trainer.fit a DataLoader over it.")
+        total = None
+        if loader is not None:
+            found: Any = loaders.survey(loader, trainer, self.model) if trainer.is_global_zero else None
+            rows, total = trainer.strategy.broadcast(found)
+            session.take_rows(rows)
+        overrides = type(self).configure_optimizers is not ELBOModule.configure_optimizers
+        optimizes = overrides or bool(trainer.gradient_clip_val) or trainer.accumulate_grad_batches > 1
+        loop = Loop(
+            loader is not None, total, optimizes, trainer.accumulate_grad_batches, "16" in trainer.precision
+        )
+        saving.check_same_loop(session.pending, loop)
+        session.loop, session.limits = loop, loaders.limits(trainer, loader)
+        if trainer.precision == "64-true":
+            session.widen()
+        if trainer.world_size > 1:
+            self._agree_with_first_process()
+        self._configured = session.update()
+        if session.plan.problem.held_out is None and type(self).val_dataloader is ELBOModule.val_dataloader:
+            vars(self)["val_dataloader"] = None  # or Lightning would warn of an empty one
 
     def _agree_with_first_process(self) -> None:
-        strategy = self.trainer.strategy
-        networks = nn.ModuleList(n for n in (self.model, self.settings.encoder) if isinstance(n, nn.Module))
+        strategy, session = self.trainer.strategy, self.session
+        networks = nn.ModuleList([self.model, self.guide])
         own = {
             name: value for name, value in networks.state_dict().items() if not nn.parameter.is_lazy(value)
         }
-        data, weights = strategy.broadcast((self.fingerprint, plain(own)))
-        if not strategy.reduce_boolean_decision(data == self.fingerprint):
+        data, weights = strategy.broadcast((session.fingerprint, plain(own)))
+        if not strategy.reduce_boolean_decision(data == session.fingerprint):
             raise InputError("The processes read different data; give each one the whole of the same file.")
         networks.load_state_dict(weights, strict=False)
 
-    def _choose(self) -> Inference:
-        """The inference, told of the Trainer's limits so that its schedule can fit them."""
-        steps, epochs = self.trainer.max_steps, self.trainer.max_epochs or -1
-        epochs = -1 if epochs == UNSET_MAX_EPOCHS else epochs
-        caps = [self.settings.max_steps or -1, steps, epochs * loaders.length(self.trainer)]
-        self._cap = min((cap for cap in caps if cap > 0), default=None)
-        settings = replace(self.settings, max_steps=self._cap)
-        inference = choose(self.model, self.data, settings)
-        if epochs > 0 and not (self._cap or settings.max_epochs) and "max_epochs" in inference.accepts:
-            return choose(self.model, self.data, replace(settings, max_epochs=epochs))
-        return inference
+    def _rows(self, batch: Any) -> Any:
+        """None where the step picks its own rows, and False for a batch with no usable row."""
+        if not self.session.plan.problem.batched:
+            return None
+        return self.session.batch(loaders.columns(batch, self.model)) or False
 
-    @property
-    def _encoder(self) -> Any:
-        return getattr(getattr(self.inference, "guide", None), "encoder", None)
+    def _take_burst(self, burst: Burst) -> None:
+        let_others_run()
+        session, latest, end = self.session, dict[str, Any](), time.monotonic() + burst.seconds
+        with session.maths():
+            while not session.done:
+                latest |= session.step()
+                if time.monotonic() >= end or (burst.pause_every and self.steps % burst.pause_every == 0):
+                    break
+        self._offer(latest)
 
-    @property
-    def _capped(self) -> bool:
-        return self._cap is not None and self.steps >= self._cap
-
-    def _loggers(self) -> list[Any]:
-        return self.trainer.loggers if self.trainer.is_global_zero else []
-
-    def _offer_to_callbacks(self, curves: Curves) -> None:
-        """In place of `self.log`, which would cost as much as a small step."""
-        trainer = self.trainer
-        monitored = trainer.callback_metrics
-        for name, value in curves.items():
-            if not isinstance(value, torch.Tensor):
+    def _offer(self, latest: Curves) -> Curves:
+        """To callbacks, in place of `self.log`, which would cost as much as a small step."""
+        monitored, kept = self.trainer.callback_metrics, self.session.history.curves
+        for name, value in latest.items():
+            if not isinstance(value, Tensor):
                 monitored[name] = torch.scalar_tensor(value, dtype=torch.float64)
             elif not value.ndim:
                 monitored[name] = value.detach()
-        if "elbo" in curves:
-            trainer.progress_bar_metrics["elbo"] = next(reversed(self.history.curves["elbo"].values()))
+        for name in ("search_elbo", "elbo"):
+            if name in latest and name in kept:
+                self.trainer.progress_bar_metrics["elbo"] = next(reversed(kept[name].values()))
+        return latest
 
-    def _conclude(self) -> Posterior:
-        with self._maths():
-            result = self.inference.conclude()
-        if result.converged and (self._capped or not self.inference.finished):
-            result.converged = False
-            result.advice.insert(0, f"The run was stopped after {self.steps} steps; allow it more.")
-        if (gain := self.model.log_labellings) is not None:  # these compare across numbers of components
-            figures = {"elbo": result.elbo, "log_evidence": result.log_evidence}
-            result.metrics |= {f"{k}_all_labellings": v + gain for k, v in figures.items() if v is not None}
-        result.metrics = {
-            "objective": self.settings.objective,
-            "batch_size": None,
-            **result.metrics,
-            "steps": self.steps,
-            "resumed_from_step": self.resumed_from_step,
-            "processes": self._processes,
-            "fit_seconds": time.perf_counter() - self.started,
-        }
-        posterior = Posterior(self.model, result, self.data.on_cpu(), self.settings.seed)
-        posterior.fitted_rows = self.inference.data.on_cpu()
-        posterior.history = plain(self.history.curves)
-        posterior.history.setdefault("elbo", {})[self.steps] = result.elbo
-        posterior.reading = {name: value for name, value in self.reading.items() if name == "missing"}
-        return posterior
+    def _log_elbo(self, batch: Any, name: str, *aliases: str) -> Tensor | None:
+        session = self.session
+        if session.table is None and session.pending:  # loaded without its data
+            session.take_rows(loaders.columns(batch, self.model))
+        problem = session.plan.problem
+        rows = (
+            batch.batch
+            if isinstance(batch, loaders.Chunk)
+            else session.batch(loaders.columns(batch, self.model))
+        )
+        if rows is None:
+            return None
+        with session.maths(), distributed.among(1):
+            value = torch.tensor(inference.elbo_of_rows(problem, rows) / rows.size)
+        for each in (name, *aliases):
+            self.log(
+                each, value, prog_bar=each == name, logger=each == name, batch_size=rows.size, sync_dist=True
+            )
+        return value

@@ -5,9 +5,13 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+from torch import nn
+
 from bbvi.core.model import Model
 from bbvi.errors import InputError
+from bbvi.families.guide import Guide
 from bbvi.models.custom.model import Custom
+from bbvi.settings import Settings
 from bbvi.training.reach import Reached
 
 MODEL_KEYWORDS = (
@@ -25,6 +29,17 @@ def own_copy(model: Any, observed: str | None, **keywords: Any) -> Model:
     if list(reached.parameters()):
         copied.reached = reached.to(copied.dtype)
     return copied
+
+
+def own_guide(settings: Settings) -> Guide:
+    """It holds the weights that the user's guide and objective reach, so that they are trained too."""
+    guide, objective = Guide(settings), settings.objective
+    guide.reached = Reached([settings.guide] if settings.guide else [])
+    if callable(objective):
+        guide.auxiliary = nn.ModuleList(
+            [Reached([objective]), *([objective] if isinstance(objective, nn.Module) else [])]
+        )
+    return guide
 
 
 def _copy(model: Any, observed: str | None, keywords: dict[str, Any]) -> Model:

@@ -21,7 +21,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 import numpy as np
 import torch
@@ -33,7 +32,7 @@ from pytorch_lightning.plugins.environments import (
 )
 
 from bbvi.errors import InputError
-from bbvi.training.trainer import Local, build, contained
+from bbvi.training.trainer import Local, build, contained, environment
 
 T = TypeVar("T")
 Job = Callable[[dict[str, Any], ClusterEnvironment | None], T]
@@ -109,7 +108,7 @@ def _take_part(
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=LOOPBACK):
+        with environment(GLOO_SOCKET_IFNAME=LOOPBACK):
             store = dist.FileStore(str(meeting / "store"), count)
             dist.init_process_group(backend, store=store, rank=rank, world_size=count)
         return job(Local(rank))

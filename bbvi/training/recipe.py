@@ -14,12 +14,18 @@ from bbvi.errors import InputError
 from bbvi.likelihoods import resolve
 from bbvi.models.custom.density import Density
 from bbvi.models.custom.model import Custom
-from bbvi.settings import Settings
+from bbvi.settings import Settings, is_open
 from bbvi.torch_state import scope
 from bbvi.training.plain import plain, split_code
 
 CAPS = ("max_steps", "max_epochs")  # the settings that a resumed run may change
-CODE_KEYS = {"model": "model.source", "likelihood": "likelihood.source", "encoder": "family.source"}
+CODE_KEYS = {
+    "model": "model.source",
+    "likelihood": "likelihood.source",
+    "encoder": "family.source",
+    "guide": "family.source",
+}
+CODE_KEYS |= {name: f"{name}.source" for name in ("objective", "optimizer", "scheduler")}
 
 
 def describe_model(model: Model) -> dict[str, Any]:
@@ -104,17 +110,20 @@ def resumed_settings(stored: dict[str, Any], given: dict[str, Any], family: str)
     given = {name: value for name, value in given.items() if value is not None}
     require_code(stored["code"], given)
     values = dict(stored["values"])
-    asked = vars(Settings.of(**given)).copy()
+    asked = vars(Settings.of(**{k: v for k, v in values.items() if k != "optimizer"} | given)).copy()
     asked["optimizer"] = _describe_optimizer(asked["optimizer"]) or asked["optimizer"]
+    asked |= {name: getattr(Settings, name) for name in given if is_open(given[name])}
     before = {**vars(Settings()), **values}
     if family == "encoder" and {before["family"], asked["family"]} == {"auto", "encoder"}:
         given.pop("family", None)  # two names for the same thing
     _refuse_changes(before, asked, [name for name in given if name not in (*CAPS, *stored["code"])])
     if "optimizer" in values:
-        values["optimizer"] = partial(
-            torch_optimizer(values["optimizer"]["name"]), **values["optimizer"]["options"]
-        )
+        values["optimizer"] = rebuild_optimizer(values["optimizer"])
     return {**values, **given}
+
+
+def rebuild_optimizer(described: dict[str, Any]) -> Callable[..., torch.optim.Optimizer]:
+    return partial(torch_optimizer(described["name"]), **described["options"])
 
 
 def torch_optimizer(name: str) -> Callable[..., torch.optim.Optimizer]:

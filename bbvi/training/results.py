@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
+from bbvi.core.result import FIGURES
 from bbvi.data.usage import describe_rows
-from bbvi.inference import FIGURES
 from bbvi.results.export.spreadsheet import write_csv
 from bbvi.results.posterior import Posterior
 from bbvi.settings import CHOICES

@@ -10,7 +10,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytorch_lightning as pl
@@ -19,8 +19,10 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.plugins.environments import ClusterEnvironment, LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from bbvi.errors import InputError
+from bbvi.torch_state import LOCK
 
 KEYS = list(inspect.signature(pl.Trainer).parameters)
 LIGHTNING = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
@@ -38,7 +40,11 @@ IDLE = {  # options that would have no effect, unless they switch something off
 
 
 class ShardStrategy(DDPStrategy):
-    """DDP's ranks and process group without its wrapper: each inference sums over the shards itself."""
+    """DDP's ranks and process group without its wrapper: each update sums over the shards itself."""
+
+    @property
+    def launcher(self) -> None:
+        """The processes are running already, so this works in a notebook too."""
 
     def configure_ddp(self) -> None:
         pass
@@ -60,15 +66,15 @@ def check_options(options: dict[str, Any]) -> None:
 
 
 def check_precision(options: dict[str, Any], dtype: torch.dtype) -> None:
-    own = str(8 * dtype.itemsize)
-    if str(options.get("precision", own)).removesuffix("-true") != own:
-        raise InputError(f"trainer.precision has no effect here: this model runs in {own} bits.")
+    if dtype == torch.float64 and not str(options.get("precision", 64)).startswith("64"):
+        raise InputError("trainer.precision has no effect here: this model runs in 64 bits.")
 
 
 def build(options: dict[str, Any], cluster: ClusterEnvironment | None = None) -> pl.Trainer:
     """A Trainer for this process alone, or for its place in a ``cluster``."""
     saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in options.get("callbacks", ()))
     defaults = {"accelerator": "cpu", "devices": 1, "logger": False, "enable_checkpointing": saves}
+    defaults |= {"num_sanity_val_steps": 0} | ({} if options.get("callbacks") else {"limit_val_batches": 0})
     fixed = {
         "max_epochs": -1,
         "enable_progress_bar": False,
@@ -77,13 +83,10 @@ def build(options: dict[str, Any], cluster: ClusterEnvironment | None = None) ->
         "plugins": [cluster or Local(0), *as_list(options.get("plugins"))],
     }
     try:
-        trainer = pl.Trainer(**{**defaults, "enable_model_summary": False, **options, **fixed})
+        return pl.Trainer(**{**defaults, "enable_model_summary": False, **options, **fixed})
     except (MisconfigurationException, ValueError, TypeError) as error:
         given = ", ".join(f"trainer.{k}={v}" for k, v in options.items() if isinstance(v, str | int | float))
         raise InputError(f"Lightning refuses {given}: {' '.join(str(error).split())}") from None
-    # Lightning's handler would end a terminated run with exit status 0 and nothing saved.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    return trainer
 
 
 def as_list(given: Any) -> list[Any]:
@@ -109,19 +112,75 @@ class Local(LightningEnvironment):
         pass
 
 
+class _Quiet:
+    """Silences Lightning while any thread is fitting, and then undoes what it did to the process."""
+
+    def __init__(self) -> None:
+        self.fits, self.undo = 0, ExitStack()
+
+    def __enter__(self) -> None:
+        self.fits += 1
+        if self.fits > 1:
+            return
+        undo = self.undo
+        for logger in map(logging.getLogger, LIGHTNING):
+            undo.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        undo.callback(setattr, rank_zero_only, "rank", vars(rank_zero_only)["rank"])
+        undo.callback(setattr, sys, "excepthook", sys.excepthook)  # a process group prefixes the rank
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        undo.callback(_set_determinism, *_determinism())
+        # With that seed, DDP would reseed every generator. Lightning sets the other itself.
+        undo.enter_context(
+            environment(PL_GLOBAL_SEED=None, CUBLAS_WORKSPACE_CONFIG=os.getenv("CUBLAS_WORKSPACE_CONFIG"))
+        )
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="|".join(LIGHTNING))
+
+    def __exit__(self, *_: Any) -> None:
+        self.fits -= 1
+        if not self.fits:
+            self.undo.close()
+
+
+_QUIET = _Quiet()
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _set_determinism(enabled: bool, warn_only: bool) -> None:
+    if _determinism() != (enabled, warn_only):  # the call imports torch's compiler
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+@contextmanager
+def environment(**variables: str | None) -> Iterator[None]:
+    """With these variables set, or for None unset."""
+
+    def put(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+    before = {name: os.environ.get(name) for name in variables}
+    put(variables)
+    try:
+        yield
+    finally:
+        put(before)
+
+
 @contextmanager
 def contained() -> Iterator[None]:
-    """Silence Lightning, and undo what it does to the process."""
-    levels = {logger: logger.level for logger in map(logging.getLogger, LIGHTNING)}
-    rank, on_interrupt = vars(rank_zero_only)["rank"], signal.getsignal(signal.SIGINT)
-    excepthook = sys.excepthook  # a process group prefixes tracebacks with the rank
-    global_seed = os.environ.pop("PL_GLOBAL_SEED", None)  # or DDP would reseed every generator from it
+    """Where a Trainer runs. Lightning too borrows torch's random stream, so this holds `LOCK`."""
+    on_interrupt = signal.getsignal(signal.SIGINT)
     try:
-        for logger in levels:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(), torch.inference_mode(False), torch.enable_grad():
-            warnings.filterwarnings("ignore", module="|".join(LIGHTNING))
+        with LOCK, _QUIET, torch.inference_mode(False), torch.enable_grad():
             yield
+    except SIGTERMException:
+        raise SystemExit(128 + signal.SIGTERM) from None
     except SystemExit as exit:
         if not isinstance(exit.__context__, KeyboardInterrupt):
             raise
@@ -129,9 +188,3 @@ def contained() -> Iterator[None]:
         raise exit.__context__ from None
     except MisconfigurationException as error:
         raise InputError(" ".join(str(error).split())) from None
-    finally:
-        vars(rank_zero_only)["rank"], sys.excepthook = rank, excepthook
-        for logger, level in levels.items():
-            logger.setLevel(level)
-        if global_seed is not None:
-            os.environ["PL_GLOBAL_SEED"] = global_seed

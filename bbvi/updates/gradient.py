@@ -1,113 +1,211 @@
-"""Updates by a torch optimiser, for the family's free parameters and the model's own."""
+"""Steps of a torch optimiser on fresh draws, for every free parameter of the guide and the model."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
-from functools import partial
+from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from bbvi import distributed
 from bbvi.data.dataset import Batch
-from bbvi.estimators import Estimate, Estimator
-from bbvi.families.family import Family, Noise
-from bbvi.families.refinement import Refinement
-from bbvi.updates.base import Update, is_finite
-from bbvi.updates.stopping import levelled
+from bbvi.errors import InputError
+from bbvi.families.guide import Guide
+from bbvi.networks.modes import evaluating
+from bbvi.objectives.loss import Loss
+from bbvi.settings import Settings
+from bbvi.updates.base import Curves, Update
+from bbvi.updates.guard import Guard, adam
+from bbvi.updates.schedule import CUT, PATIENCE, Schedule
 
-WINDOW = 60  # noisy steps between decisions on the step size
-HALVINGS = 6
-MOST_FAILURES = 30
-
-
-class Descent(Update):
-    optimizer: torch.optim.Optimizer
-
-    def __init__(self, estimator: Estimator, family: Family, tolerance: float) -> None:
-        assert isinstance(family.continuous, Refinement)
-        self.step_size = family.continuous.step_size
-        self.estimator, self.tolerance, self.bounds = estimator, tolerance, []
-        self.family = Family(
-            family.continuous, {k: v.clone().requires_grad_() for k, v in family.logits.items()}
-        )
-        self.parameters = [
-            *family.continuous.parameters(),
-            *self.family.logits.values(),
-            *estimator.target.parameters,
-        ]
-
-    def _backward(self, noise: Noise, minibatch: tuple[Batch, float] | None = None) -> Estimate:
-        """Leave the gradient of the loss, the negative ELBO, in every parameter."""
-        self.optimizer.zero_grad()
-        with torch.enable_grad():
-            estimate = self.estimator(self.family, noise, parameters=True, minibatch=minibatch)
-            estimate.surrogate(self.family).backward()
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                parameter.grad = -parameter.grad
-        return estimate
-
-    def _save(self) -> list[Tensor]:
-        return [parameter.detach().clone() for parameter in self.parameters]
-
-    def _load(self, saved: list[Tensor]) -> None:
-        for parameter, value in zip(self.parameters, saved, strict=True):
-            parameter.detach().copy_(value)
-
-    def snapshot(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "bounds": list(self.bounds)}
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(copy.deepcopy(snapshot["optimizer"]))
-        self.bounds = list(snapshot["bounds"])
+CURVE_STEPS = 10
+LEAST_CAUTION = 1e-4
 
 
-class Stochastic(Descent):
-    """Any optimiser on fresh draws. Its step size halves whenever the ELBO levels off, six times over."""
+class Gradient(Update):
+    """`step` is `forward`, backward, `guard`, the optimiser's step and `advance`, which a Trainer can call.
+
+    Every ``check_steps`` it watches the objective on the same rows and noise, to set its pace and to stop.
+    """
 
     def __init__(
         self,
-        estimator: Estimator,
-        family: Family,
-        sample: Callable[[int, Batch | None], tuple[Noise, tuple[Batch, float] | None]],
-        tolerance: float,
-        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None,
+        loss: Loss,
+        model: nn.Module,
+        guide: Guide,
+        rates: dict[Tensor, float],
+        schedule: Schedule,
+        settings: Settings,
+        *,
+        fused: bool,
     ) -> None:
-        super().__init__(estimator, family, tolerance)
-        adam = partial(torch.optim.Adam, lr=self.step_size, betas=(0.9, 0.99))
-        self.sample, self.optimizer = sample, (optimizer or adam)(self.parameters)
-        self.progress: dict[str, Any] = {"steps": 0, "halvings": 0, "failures": 0, "safe": self._save()}
+        if not rates:
+            raise InputError(
+                "There is nothing to train: neither the guide nor the model has a free parameter."
+            )
+        self.loss, self.guide, self.rates, self.schedule, self.settings = (
+            loss,
+            guide,
+            rates,
+            schedule,
+            settings,
+        )
+        self.networks, self.fused = nn.ModuleDict({"model": model, "guide": guide}), fused
+        self.steps = self.batches = 0
+        self.best: dict[str, Tensor] = {}
+        self.figures: dict[str, Tensor] = {}
+        self._guard = Guard()
 
-    def step(self, batch: Batch | None = None) -> Estimate:
-        progress = self.progress
-        while not is_finite(estimate := self._backward(*self.sample(progress["steps"], batch))):
-            progress["steps"] += 1
-            progress["failures"] += 1
-            if progress["failures"] > MOST_FAILURES:
-                raise FloatingPointError
-            self._load(progress["safe"])
-            self._scale_step(1 / math.sqrt(2))
-        progress.update(steps=progress["steps"] + 1, failures=0, safe=self._save())
-        self.optimizer.step()
-        self.bounds.append(estimate.elbo)
-        if len(self.bounds) == 2 * WINDOW:
-            if levelled(self.bounds, self.tolerance):
-                progress["halvings"] += 1
-                self._scale_step(0.5)
-            self.bounds = self.bounds[WINDOW:]
-            self.converged = progress["halvings"] > HALVINGS
-        return estimate
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        make = self.settings.optimizer
+        made = make(list(self.rates)) if make else adam(self.rates, fused=self.fused)
+        if not isinstance(made, Optimizer) or isinstance(made, torch.optim.LBFGS):
+            raise InputError(
+                f"optimizer must make a torch optimiser that takes noisy gradients, not {made!r:.40}."
+            )
+        return made
 
-    def _scale_step(self, factor: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] *= factor
+    @cached_property
+    def scheduler(self) -> LRScheduler:
+        if self.settings.scheduler is None:
+            return LambdaLR(self.optimizer, lambda _: self.schedule.rate(self.steps))
+        made = self.settings.scheduler(self.optimizer)
+        if not isinstance(made, LRScheduler):
+            raise InputError(
+                f"scheduler must take an optimiser and return a torch scheduler, not {made!r:.40}."
+            )
+        return made
+
+    @property
+    def waits_for_plateau(self) -> bool:
+        """Whether the scheduler is stepped with the watched objective, and not at every step."""
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    @property
+    def finished(self) -> bool:
+        return self.steps >= self.schedule.end
+
+    @property
+    def skipped(self) -> int:
+        return int(self._guard.skipped)
+
+    def step(self, batch: Batch | None = None) -> Curves:
+        optimizer, scheduler = self.optimizer, self.scheduler
+        for parameter in self.rates:
+            parameter.grad = None
+        self.forward(batch).backward()
+        self.guard(optimizer)
+        optimizer.step()
+        curves = self.advance(optimizer)
+        if not self.waits_for_plateau:
+            scheduler.step()
+        return curves
+
+    def forward(self, batch: Batch | None) -> Tensor:
+        """The loss. Several batches' gradients may add up to one step."""
+        due = self.steps < 2 * CURVE_STEPS or self.steps % CURVE_STEPS == 0
+        with torch.enable_grad():
+            loss, self.figures = self.loss(self.batches, self.steps, batch, figures=due)
+        if not loss.requires_grad:
+            raise InputError(
+                "The objective does not depend on any parameter: it must keep its terms' gradients."
+            )
+        self.batches += 1
+        return loss
+
+    def guard(self, optimizer: Optimizer) -> None:
+        """Sum the gradients and the figures over the processes, in one message, and make the step safe."""
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.rates]
+        if self.loss.sharded:
+            totals = distributed.total(*gradients, *self.figures.values())
+            gradients, self.figures = (
+                totals[: len(gradients)],
+                dict(zip(self.figures, totals[len(gradients) :], strict=True)),
+            )
+        for parameter, gradient in zip(self.rates, gradients, strict=True):
+            parameter.grad = gradient
+        norm = self._guard(gradients, optimizer)
+        if self.figures:
+            self.figures["gradient_norm"] = norm
+
+    def advance(self, optimizer: Optimizer) -> Curves:
+        """After the optimiser's step."""
+        curves: Curves = dict(self.figures)
+        if curves:
+            curves["learning_rate"] = max(group["lr"] for group in optimizer.param_groups)
+        self.steps += 1
+        if self.steps % self.loss.check_steps == 0 or self.finished:
+            with torch.no_grad(), evaluating(self.networks):
+                curves |= self._check(optimizer)
+        self.converged = self.schedule.levelled and self.steps >= self.schedule.settled
+        return curves
+
+    def recall(self) -> None:
+        """Go back to the best state that was watched."""
+        for name, value in self.networks.state_dict().items():
+            if name in self.best and value.dtype != torch.bool:
+                value.copy_(self.best[name])
 
     def snapshot(self) -> dict[str, Any]:
-        return {**super().snapshot(), "progress": dict(self.progress)}
+        own = {
+            name: vars(self)[name].state_dict() for name in ("optimizer", "scheduler") if name in vars(self)
+        }
+        if self.settings.scheduler is None:
+            own.pop("scheduler", None)  # it follows from the schedule
+        counts = {"steps": self.steps, "batches": self.batches, "best": self.best}
+        return (
+            own
+            | counts
+            | {
+                "schedule": asdict(self.schedule),
+                "guard": self._guard.snapshot(),
+                "loss": self.loss.snapshot(),
+            }
+        )
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        self.progress = dict(snapshot["progress"])
+        self.schedule = Schedule(**{**snapshot["schedule"], "horizon": self.schedule.horizon})
+        self.steps, self.batches, self.best = snapshot["steps"], snapshot["batches"], snapshot["best"]
+        self.converged = self.schedule.levelled and self.steps >= self.schedule.settled
+        self._guard.restore(snapshot["guard"])
+        self.loss.restore(snapshot["loss"])
+        if "optimizer" not in snapshot:
+            return
+        scheduler, groups = self.scheduler, self.optimizer.state_dict()["param_groups"]
+        if "scheduler" in snapshot:
+            scheduler.load_state_dict(snapshot["scheduler"])
+            groups = snapshot["optimizer"]["param_groups"]
+        self.optimizer.load_state_dict(copy.deepcopy({**snapshot["optimizer"], "param_groups": groups}))
+
+    def _check(self, optimizer: Optimizer) -> Curves:
+        """Keep the best state, and see whether the objective has levelled off."""
+        settings, schedule, checks = self.settings, self.schedule, self.steps // self.loss.check_steps
+        objective, curves = self.loss.watch(pictures=checks.bit_count() == 1 or self.finished)
+        if not math.isfinite(objective):
+            schedule.caution /= CUT
+            if schedule.caution < LEAST_CAUTION:
+                raise FloatingPointError
+            self.recall()
+            return {}
+        if isinstance(plateau := vars(self).get("scheduler"), ReduceLROnPlateau):
+            plateau.step(objective if plateau.mode == "max" else -objective)
+        patience = math.inf if settings.early_stopping is False else PATIENCE * self.loss.check_steps
+        if self.steps >= settings.kl_warmup and schedule.observe(
+            self.steps, objective, self.loss.tolerance, patience
+        ):
+            self.best = {name: value.clone() for name, value in self.networks.state_dict().items()}
+        if schedule.cut == self.steps and self.loss.holds_out:
+            self.recall()  # go on from before it began to overfit
+        elif schedule.cut == self.steps and not schedule.gentle and self.guide.strayed:
+            for parameter in self.guide.anchor():
+                optimizer.state.pop(parameter, None)
+            self.best = {}
+            schedule.start_afresh()
+        return curves

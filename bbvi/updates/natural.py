@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from bbvi.data.dataset import Batch
-from bbvi.estimators import Estimate, Estimator
 from bbvi.families.family import Family, Noise
 from bbvi.families.gaussian import Gaussian
-from bbvi.updates.base import Update, is_finite
+from bbvi.objectives.estimator import Estimate, Estimator
+from bbvi.updates.base import FamilyUpdate
 from bbvi.updates.stopping import resolvable, stalled
 
 LEAST_CURVATURE = 0.01  # so q widens at most tenfold in a step
@@ -26,7 +26,7 @@ LEAST_RATE = 1e-12
 MOST_SHRINKS = 12
 
 
-class Natural(Update):
+class Natural(FamilyUpdate):
     def __init__(self, estimator: Estimator, family: Family, noise: Noise, tolerance: float) -> None:
         self.estimator, self.family, self.noise, self.tolerance = estimator, family, noise, tolerance
         self.rate, self.growth, self.bounds = 1.0, 4.0, []
@@ -37,7 +37,7 @@ class Natural(Update):
         if not self.converged:
             proposal = newton.moved(self.rate)
             trial = self.estimator(proposal, self.noise)
-            if is_finite(trial) and trial.elbo > self.bounds[-1]:
+            if trial.finite and trial.elbo > self.bounds[-1]:
                 self.family, self.rate = proposal, min(1.0, self.growth * self.rate)
                 self.growth = 4.0
                 self.bounds.append(trial.elbo)
@@ -53,7 +53,7 @@ class Natural(Update):
     def _first(self) -> tuple[Estimate, Newton]:
         """Fresh draws may reach where the density fails; q then narrows until none does."""
         for _ in range(MOST_SHRINKS):
-            if is_finite(estimate := self.estimator(self.family, self.noise)):
+            if (estimate := self.estimator(self.family, self.noise)).finite:
                 self.bounds = self.bounds or [estimate.elbo]
                 return self._arrive(estimate)
             self.family = replace(self.family, continuous=self.family.frame.narrowed(0.5))
@@ -62,15 +62,21 @@ class Natural(Update):
     def _arrive(self, estimate: Estimate) -> tuple[Estimate, Newton]:
         newton = Newton(self.family, self.noise.normal, estimate)
         self.stationary = newton.gain < self._tolerance
-        self.converged = self.stationary or stalled(self.bounds, self.tolerance)
+        self.converged |= self.stationary or stalled(self.bounds, self.tolerance)
         self._current = estimate, newton
         return self._current
 
     def snapshot(self) -> dict[str, Any]:
-        return {"rate": self.rate, "growth": self.growth, "bounds": list(self.bounds)}
+        return {
+            "rate": self.rate,
+            "growth": self.growth,
+            "bounds": list(self.bounds),
+            "converged": self.converged,
+        }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.rate, self.growth, self.bounds = snapshot["rate"], snapshot["growth"], list(snapshot["bounds"])
+        self.converged = snapshot["converged"]
 
 
 class Curvature:

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from bbvi.data.dataset import Batch
-from bbvi.estimators import Estimate, Estimator
 from bbvi.families.family import Family, Noise
-from bbvi.updates.base import is_finite
-from bbvi.updates.gradient import Descent
+from bbvi.families.refinement import Refinement
+from bbvi.objectives.estimator import Estimate, Estimator
+from bbvi.updates.base import FamilyUpdate
 from bbvi.updates.stopping import stalled
 
 ITERATIONS = 5  # in one step
 MOST_DOUBLINGS = 40  # of a parameter's unit
 
 
-class QuasiNewton(Descent):
+class QuasiNewton(FamilyUpdate):
     """Each parameter is measured in a unit of its own, a power of two so that scaling by it is exact."""
 
     def __init__(self, estimator: Estimator, family: Family, noise: Noise, tolerance: float) -> None:
-        super().__init__(estimator, family, tolerance)
+        assert isinstance(family.continuous, Refinement)
+        self.estimator, self.family, self.tolerance, self.bounds = estimator, family, tolerance, []
+        self.parameters = [*family.continuous.parameters(), *estimator.target.parameters]
         self.noise, self.doublings = noise, [0] * len(self.parameters)
         self.optimizer = torch.optim.LBFGS(
             self.parameters,
@@ -40,7 +44,7 @@ class QuasiNewton(Descent):
         def loss() -> float:
             nonlocal safe
             self._rescale(1)
-            if finite := is_finite(estimate := self._backward(self.noise)):
+            if finite := (estimate := self._backward()).finite:
                 if all(estimate.elbo > earlier.elbo for earlier in estimates):
                     safe = self._save()
                 estimates.append(estimate)
@@ -49,7 +53,8 @@ class QuasiNewton(Descent):
             self._rescale(-1)
             for parameter, doublings in zip(self.parameters, self.doublings, strict=True):
                 slope = parameter.grad if finite else None
-                parameter.grad = torch.zeros_like(parameter) if slope is None else slope * 2.0**doublings
+                slope = torch.zeros_like(parameter) if slope is None else slope * 2.0**doublings
+                parameter.grad = slope.contiguous()
             # A line search cannot interpolate through NaN or overflow: show it a steep rise instead.
             steep = 1 + abs(estimates[0].elbo) - estimates[0].elbo
             return min(-estimate.elbo, steep) if finite else steep
@@ -66,11 +71,27 @@ class QuasiNewton(Descent):
         return best
 
     def snapshot(self) -> dict[str, Any]:
-        return {**super().snapshot(), "doublings": list(self.doublings)}
+        state = self.optimizer.state_dict()
+        return {"optimizer": state, "bounds": list(self.bounds), "doublings": list(self.doublings)}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        super().restore(snapshot)
-        self.doublings = list(snapshot["doublings"])
+        self.optimizer.load_state_dict(copy.deepcopy(snapshot["optimizer"]))
+        self.bounds, self.doublings = list(snapshot["bounds"]), list(snapshot["doublings"])
+
+    def _backward(self) -> Estimate:
+        """Leave the gradient of the loss, the negative ELBO, in every parameter."""
+        self.optimizer.zero_grad()
+        with torch.enable_grad():
+            estimate = self.estimator(self.family, self.noise, parameters=True)
+            (-estimate.surrogate(self.family)).backward()
+        return estimate
+
+    def _save(self) -> list[Tensor]:
+        return [parameter.detach().clone() for parameter in self.parameters]
+
+    def _load(self, saved: list[Tensor]) -> None:
+        for parameter, value in zip(self.parameters, saved, strict=True):
+            parameter.detach().copy_(value)
 
     def _rescale(self, sign: int) -> None:
         for parameter, doublings in zip(self.parameters, self.doublings, strict=True):
@@ -85,7 +106,7 @@ class QuasiNewton(Descent):
         own = range(len(self.parameters) - len(self.estimator.target.parameters), len(self.parameters))
         before, saved = list(self.doublings), self._save()
         if own:
-            self._backward(self.noise)
+            self._backward()
         for index in own:
             if (slope := self.parameters[index].grad) is None or not slope.any():
                 continue

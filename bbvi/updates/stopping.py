@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import statistics
 from collections.abc import Sequence
 
 WINDOW = 5
@@ -19,13 +17,3 @@ def stalled(bounds: Sequence[float], tolerance: float, window: int = WINDOW) -> 
 def resolvable(tolerance: float, bound: float) -> float:
     """The tolerance, or as little as float64 can tell apart in a bound of this size."""
     return max(tolerance, 1e-14 * abs(bound))
-
-
-def levelled(estimates: Sequence[float], tolerance: float) -> bool:
-    """For noisy estimates: whether their second half is no clear gain on their first."""
-    half = len(estimates) // 2
-    earlier, later = estimates[:half], estimates[half:]
-    # Successive differences measure the noise alone; a spread about the mean would count the trend too.
-    steps = [abs(after - before) for before, after in zip(estimates, estimates[1:], strict=False)]  # noqa: RUF007
-    noise = statistics.fmean(steps) * math.sqrt(math.pi / 2 / half)
-    return statistics.fmean(later) - statistics.fmean(earlier) < max(tolerance, noise / 2)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bbvi.amortized.ascent import BETAS
-from bbvi.amortized.schedule import Schedule
+from bbvi.updates.guard import BETAS
+from bbvi.updates.schedule import Schedule
 
 PIXELS, HIDDEN, LATENTS, BATCH = 784, 400, 20, 128
 PEAK_RATE = 8e-3  # for all layers; bbvi sets one for each

@@ -8,11 +8,7 @@ import numpy as np
 import pytorch_lightning as pl
 
 import bbvi
-from bbvi.amortized.inference import Amortized
-from bbvi.data.dataset import Dataset
 from bbvi.models import VAE
-from bbvi.settings import Settings
-from bbvi.torch_state import scope
 from benchmarks.autoencoders.recipe import HIDDEN, LATENTS, PIXELS, Recipe
 from benchmarks.autoencoders.with_torch import bare, under_pyro
 from benchmarks.clock import StepClock
@@ -73,14 +69,11 @@ def _through_lightning(x: np.ndarray, steps: int, callbacks: list) -> float:
 
 
 def _in_a_loop(x: np.ndarray, steps: int) -> float:
-    module = bbvi.ELBOModule(VAE(LATENTS, HIDDEN), x)
-    with scope(module.model.dtype):
-        inference = Amortized(
-            module.model, Dataset(module.table, module.model), Settings(max_steps=2 * steps)
-        )
-        inference.begin()
-        inference.step(0)
-        return timed(list, map(inference.step, range(1, steps)))[1] / (steps - 1)
+    session = bbvi.ELBOModule(VAE(LATENTS, HIDDEN), x, max_steps=2 * steps).session
+    update = session.update()
+    with session.maths():
+        session.step()
+        return timed(list, (update.step() for _ in range(1, steps)))[1] / (steps - 1)
 
 
 def _overhead(x: np.ndarray, steps: int) -> list[dict]:

@@ -15,8 +15,8 @@ from torch.testing import assert_close
 
 import bbvi
 from bbvi import conjugate as cj
-from bbvi.choose import choose
 from bbvi.conjugate.engine import Engine, Rows, flat
+from bbvi.conjugate.updates import StochasticCoordinate
 from bbvi.core.latent import Given
 from bbvi.data.dataset import Dataset
 from bbvi.models import GaussianMixture, LinearRegression
@@ -174,11 +174,9 @@ def test_the_elbos_gradient_vanishes_at_the_fixed_point(name):
 def test_a_stochastic_step_of_size_one_on_all_rows_is_a_sweep():
     problem = Problem("full")
     data = Dataset(problem.model.select(problem.model.read(X), training=True), problem.model)
-    svi = choose(problem.model, data, Settings(inference="svi", batch_size=len(X)))
-    svi.begin()
-    svi.natural, svi.ascent.best = problem.start, None
-    svi.step(0)
-    assert_close(svi.ascent.best.natural, problem.sweeps(1)[0].target)
+    svi = StochasticCoordinate(problem.engine, data, Settings(batch_size=len(X)), problem.start, 1.0)
+    svi.step()  # its first exact pass is a sweep too
+    assert_close(svi.natural, problem.sweeps(2)[1].target)
 
 
 @pytest.mark.parametrize("name", [*MIXTURES, "regression"])

@@ -84,7 +84,7 @@ def test_a_logit_that_settles_inside_the_unit_interval_is_pointed_out(prior, war
     [
         ({"estimator": "reparam"}, "discrete latent 'on'"),
         ({"estimator": "score", "family": "flow"}, "needs reparameterization"),
-        ({"objective": "iwae"}, "objective has no effect"),
+        ({"kl_weight": 2}, "kl_weight has no effect"),
         ({"rank": 2}, "low_rank"),
         ({"famly": "flow"}, "family"),
         ({"batch_size": 0}, "at least 1"),

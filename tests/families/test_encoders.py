@@ -14,9 +14,9 @@ from torch.distributions import Bernoulli, Dirichlet, Gamma, Laplace, LogNormal,
 from torch.utils.data import DataLoader
 
 import bbvi
-from bbvi.amortized import plan
+from bbvi.auto import encoders
 from bbvi.models import PPCA, VAE, DiscreteVAE, GaussianMixture
-from bbvi.torch_state import generator, scope
+from bbvi.torch_state import scope
 from bbvi.training.trainer import build, contained
 
 RANDOM = np.random.default_rng(0)
@@ -42,12 +42,12 @@ def hierarchy(latent, batch):
     return Normal(latent.local("effect", Normal(latent("mu", Normal(0.0, 1000.0)), 10.0)), 10.0)
 
 
-def inference_of(model, data, **settings):
+def plan_of(model, data, **settings):
     """One step in, so that the networks are not at their start."""
     module = bbvi.ELBOModule(model, data, max_steps=1, **settings)
     with contained():
         build({}).fit(module)
-    return module.inference
+    return module.session.plan
 
 
 def test_a_linear_vae_reaches_ppcas_likelihood_and_directions(ppca):
@@ -253,7 +253,7 @@ def test_early_stopping_ends_a_run_and_keeps_the_best_state():
 
 
 def test_an_outlier_among_the_held_out_rows_does_not_end_the_run():
-    held_out = inference_of(VAE(3), X).held_out.kept
+    held_out = plan_of(VAE(3), X).problem.held_out.kept
     spoiled = X.copy()
     spoiled[held_out[0]] += 8 * (-1) ** np.arange(12)
     clean, fitted = (bbvi.fit(VAE(3), x, max_steps=240).score(X).mean() for x in (X, spoiled))
@@ -333,13 +333,13 @@ def test_two_processes_take_the_steps_of_one():
 
 
 def test_bfloat16_is_dropped_where_it_harms_the_bound(monkeypatch):
-    monkeypatch.setattr(plan, "has_bfloat16", lambda device: True)
-    inference = inference_of(VAE(64, []), np.random.default_rng(0).normal(size=(50, 600)))
-    assert inference.reduced
-    inference.shared.loc.data -= 8  # a tiny σ magnifies the rounding
+    monkeypatch.setattr(encoders, "has_bfloat16", lambda device: True)
+    update = plan_of(VAE(64, []), np.random.default_rng(0).normal(size=(50, 600))).update
+    assert update.loss.reduced
+    update.guide.adjusted.loc.data -= math.asinh(8)  # a tiny σ magnifies the rounding
     with scope(torch.float32), torch.no_grad():
-        inference._check()
-    assert not inference.reduced
+        update.loss.watch(pictures=False)
+    assert not update.loss.reduced
 
 
 def test_a_step_never_reads_a_value_from_the_device():
@@ -350,17 +350,16 @@ def test_a_step_never_reads_a_value_from_the_device():
             assert not any(name in str(function) for name in ("_local_scalar_dense", "nonzero", "is_nonzero"))
             return function(*arguments, **keywords or {})
 
-    inference = inference_of(VAE(), np.where(GAPS, np.nan, X), free_bits=0.1)
-    inference.schedule.horizon = 100
+    update = plan_of(VAE(), np.where(GAPS, np.nan, X), free_bits=0.1).update
+    update.schedule.horizon = 100
     with scope(torch.float32), Reads():
-        assert "elbo" in inference.step(1)
-        inference.bound.loss(inference.data.whole(), 1.0, 2, generator(0))
+        assert "elbo" in update.step()
 
 
 @pytest.mark.parametrize(
     ("model", "data", "settings", "message"),
     [
-        (VAE(), X, {"family": "flow"}, "takes family=encoder"),
+        (VAE(), X, {"family": "structured"}, "takes family=encoder"),
         (VAE(), X, {"inference": "cavi"}, "no closed-form"),
         (VAE(), X, {"rank": 2}, "no effect"),
         (VAE(), X, {"objective": "iwae", "kl_weight": 2}, "no KL term"),

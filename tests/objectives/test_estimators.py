@@ -13,15 +13,15 @@ from torch.distributions import Bernoulli, MultivariateNormal, Normal, kl_diverg
 from bbvi.core.joint import Joint
 from bbvi.core.target import Request
 from bbvi.data.dataset import Dataset
-from bbvi.estimators import estimator_for, log_ratios
-from bbvi.families.choice import REFINEMENTS, refined
 from bbvi.families.family import Family, Noise
 from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.families.guide import REFINEMENTS
 from bbvi.models.custom.model import Custom
+from bbvi.objectives.estimator import estimator_for, log_ratios
 from bbvi.settings import Settings
 from bbvi.torch_state import generator
 from bbvi.updates.natural import Natural
-from bbvi.updates.stopping import levelled, stalled
+from bbvi.updates.stopping import stalled
 
 X = np.random.default_rng(0).normal(size=(12, 3))
 Y = X @ [1.0, -1.0, 0.5] + np.random.default_rng(1).normal(size=12)
@@ -169,7 +169,12 @@ def test_a_structured_gaussian_equals_its_dense_matrix(structure, seed):
 def test_each_family_knows_the_density_of_its_draws(name):
     family = Family(random_gaussian(Structure(2, [(2, 1), (1, 2)]), 0), {})
     if name:
-        family = refined(family, name, Settings(rank=2 if name == "low_rank" else None))
+        family = Family(
+            REFINEMENTS[name](
+                family.frame, Settings(family="low_rank", rank=2) if name == "low_rank" else Settings()
+            ),
+            {},
+        )
         for parameter in family.continuous.parameters():
             parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator(1))
     noise = torch.randn(6, generator=generator(2))
@@ -197,6 +202,15 @@ def test_one_natural_step_is_exact_for_a_gaussian_posterior():
 def test_stopping_rules_ignore_an_added_constant(offset):
     assert stalled([offset + 1e-3 * step for step in range(9)], 0.01)
     assert not stalled([offset + 0.1 * step for step in range(9)], 0.01)
-    zigzag = [offset + (-1) ** step for step in range(120)]
-    assert levelled(zigzag, 0.01)
-    assert not levelled([value + 0.02 * step for step, value in enumerate(zigzag)], 0.01)
+
+
+@pytest.mark.parametrize("name", REFINEMENTS)
+def test_anchoring_leaves_q_as_it_is(name):
+    refinement = REFINEMENTS[name](random_gaussian(Structure(2, [(2, 1), (1, 2)]), 0), Settings())
+    for parameter in refinement.parameters():
+        parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator(1))
+    noise = torch.randn(4, 6, generator=generator(2))
+    before = refinement.transport(noise)
+    refinement.anchor()
+    torch.testing.assert_close(refinement.transport(noise), before)
+    assert not any(offset.any() for offset in refinement.offsets())

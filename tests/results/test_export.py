@@ -14,7 +14,7 @@ from torch.distributions import Bernoulli, LogNormal, Normal
 
 import bbvi
 from bbvi.core.approximation import Pool
-from bbvi.inference import Result
+from bbvi.core.result import Result
 from bbvi.models import GLM, LDA, VAE, GaussianMixture
 from bbvi.results.export import tree
 from bbvi.results.export.names import Names, labels

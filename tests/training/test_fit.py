@@ -19,7 +19,7 @@ from torch.distributions import Distribution, Normal
 from torch.utils.data import DataLoader
 
 import bbvi
-from bbvi.conjugate.inference import Stochastic
+from bbvi.conjugate.updates import StochasticCoordinate as Stochastic
 from bbvi.models import GaussianMixture
 from bbvi.training.curves import EventLogger, History
 from bbvi.training.folder import Folder
@@ -203,7 +203,7 @@ def test_lightnings_callbacks_monitor_the_elbo_and_its_checkpoints_resume(tmp_pa
     assert first.steps == 4
     own_trainer(max_steps=9).fit(second, ckpt_path=saver.best_model_path, weights_only=True)
     own_trainer(max_steps=9).fit(whole)
-    assert second.resumed_from_step > 0
+    assert second.session.resumed_from_step > 0
     assert second.posterior().elbo == whole.posterior().elbo
 
 
@@ -218,7 +218,7 @@ def test_ones_own_loader_stands_for_the_data():
     )
     module = bbvi.ELBOModule(location, observed="y")
     own_trainer(max_epochs=100).fit(module, loader)
-    assert len(module.data) == len(Y)
+    assert len(module.session.data) == len(Y)
     mean, sd = module.posterior().summary().loc[0, ["mean", "sd"]]
     assert mean == pytest.approx(EXACT_MEAN, abs=0.3 * EXACT_SD)
     assert sd == pytest.approx(EXACT_SD, rel=0.2)
@@ -227,11 +227,11 @@ def test_ones_own_loader_stands_for_the_data():
 @lightning_chatter
 def test_each_batch_of_a_loader_reaches_the_inference_encoded(monkeypatch):
     seen, step = [], Stochastic.step
-    monkeypatch.setattr(Stochastic, "step", lambda self, i, batch: seen.append(batch) or step(self, i, batch))
+    monkeypatch.setattr(Stochastic, "step", lambda self, batch: seen.append(batch) or step(self, batch))
     module = bbvi.ELBOModule(GaussianMixture(components=2), inference="svi")
     own_trainer(max_epochs=1).fit(module, DataLoader([{"x": row} for row in blobs()], batch_size=25))
     assert [batch.size for batch in seen] == [25, 25, 10]
-    assert torch.cat([batch["x"] for batch in seen]).equal(module.data.whole()["x"])
+    assert torch.cat([batch["x"] for batch in seen]).equal(module.session.data.whole()["x"])
 
 
 @lightning_chatter
@@ -242,4 +242,4 @@ def test_a_module_says_what_it_lacks():
     with pytest.raises(ValueError, match="Give ELBOModule the data"):
         own_trainer().fit(module)
     with pytest.raises(ValueError, match="dicts of columns"):
-        own_trainer().fit(module, DataLoader(Y))
+        own_trainer().fit(module, DataLoader(list("abcd")))

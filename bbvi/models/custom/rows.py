@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from bbvi.amortized.encoded import Encoded
+from bbvi.auto.encoded import Encoded
 from bbvi.auto.locals import conditional_locals
 from bbvi.core.approximation import Approximation
 from bbvi.core.bijections import elementary

@@ -36,8 +36,7 @@ def pictures(model: VAE, batch: Batch, values: Values) -> Values:
 def figures(model: VAE, approximation: Approximation, sample: Dataset) -> list[Figure]:
     encoded, is_image = results.encoded(approximation), cells.image(model.learned["shape"])
     rows = sample.subset(sample.random_rows(SHOWN_ROWS, 0))
-    with torch.no_grad():
-        codes = encoded.codes(encoded.guide.factors(rows.whole()))["z"].flatten(1)
+    codes = torch.cat([part["z"] for part in encoded.codes(rows)]).flatten(1)
     found: list[Figure] = [_latent_space(codes)] if len(codes) > 1 else []
     rows = rows.subset(rows.random_rows(SHOWN_IMAGES if is_image else SHOWN_ROWS // 5, 0))
     x = model.report_observed(rows.whole()["x"], rows.whole())[0]

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from bbvi.amortized.encoded import Encoded, Inferred
+from bbvi.auto.encoded import Encoded, Inferred
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Given
 from bbvi.data.dataset import Batch, Dataset
@@ -33,9 +33,9 @@ LACKING = NotImplementedError, AttributeError
 def reconstructed(model: VAE, inferred: Inferred) -> Tensor:
     """Each cell's posterior mean, or its likeliest class; (rows, cells)."""
     if model.likelihood.classes:
-        return inferred.expected([part.output.probs for part in inferred.parts]).argmax(-1).to(model.dtype)
+        return inferred.expected([output.probs for output in inferred.outputs]).argmax(-1).to(model.dtype)
     with seeded(0):
-        return inferred.expected([centre(model, part.output) for part in inferred.parts])
+        return inferred.expected([centre(model, output) for output in inferred.outputs])
 
 
 def imputed(model: VAE, inferred: Inferred) -> Tensor:
@@ -68,7 +68,7 @@ def rows(model: VAE, approximation: Approximation, data: Dataset) -> Iterator[di
     for inferred in fitted.infer(
         data, min(fitted.default_draws, max(FEWEST_DRAWS, TOTAL_DRAWS // len(data) // 4 * 4))
     ):
-        found = {"z": fitted.codes(inferred.factors)["z"], "log_likelihood": inferred.log_likelihood}
+        found = {"z": fitted.means(inferred)["z"], "log_likelihood": inferred.log_likelihood}
         with suppress(InputError):
             if written:
                 found["reconstructed"] = guess = reconstructed(model, inferred)

@@ -17,15 +17,15 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from bbvi.amortized.encoded import Encoded
+from bbvi.auto.encoded import Encoded
 from bbvi.core.approximation import Pool
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.presenter import ROW, Scene
+from bbvi.core.result import FIGURES
 from bbvi.core.summary import split_label
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
-from bbvi.inference import FIGURES
 from bbvi.models.predictive import outcomes
 from bbvi.results.export.names import Names, index_columns, labels, text
 from bbvi.results.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood

@@ -8,10 +8,10 @@ from scipy import special, stats
 
 from bbvi.core.approximation import Pool
 from bbvi.core.latent import Given
+from bbvi.core.result import Result
 from bbvi.data import table as table_module
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
-from bbvi.inference import Result
 from bbvi.models import GLM
 from bbvi.models.levels import zero_then_one
 from bbvi.results.posterior import Posterior

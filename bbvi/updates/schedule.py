@@ -28,21 +28,29 @@ class Schedule:
     turned: int | None = None  # the step at which the last descent began
     levelled: bool = False
     caution: float = 1.0  # lowered when the bound stalls, or the fit breaks down
+    gentle: bool = True  # as networks need: with no horizon, rise to only a share of the peak
 
     @property
     def end(self) -> float:
-        if self.turned is None:
-            return self.horizon or math.inf
-        return min(
-            self.horizon or math.inf, self.turned + max(self.shortest, int(DESCENT_SHARE * self.turned))
+        return min(self.horizon or math.inf, self.settled)
+
+    @property
+    def settled(self) -> float:
+        """The step at which the last descent would end, were there no horizon."""
+        return (
+            math.inf
+            if self.turned is None
+            else self.turned + max(self.shortest, int(DESCENT_SHARE * self.turned))
         )
 
     def rate(self, step: int) -> float:
         """The share of the peak step size."""
+        if step >= self.end:
+            return 0.0
         if self.turned is not None and step > self.turned:
             return self.rate(self.turned) * (self.end - step) / (self.end - self.turned)
         if self.horizon is None:
-            return self.caution * OPEN_RATE * min(1.0, (step + 1) / WARM_UP)
+            return self.caution * (OPEN_RATE * min(1.0, (step + 1) / WARM_UP) if self.gentle else 1.0)
         warm_up, peak = (
             min(WARM_UP, self.horizon // 5),
             max(OPEN_RATE, min(1.0, LONG_RUN / self.horizon) ** 0.5),
@@ -52,6 +60,10 @@ class Schedule:
             * peak
             * min((step + 1) / (warm_up + 1), (self.horizon - step) / (self.horizon - warm_up))
         )
+
+    def start_afresh(self) -> None:
+        """After a stall that new coordinates will end."""
+        self.plateau, self.turned, self.levelled, self.caution = -math.inf, None, False, 1.0
 
     def observe(self, step: int, bound: float, tolerance: float, patience: float) -> bool:
         """Take in the watched bound, and say whether it is the best so far. ``patience`` is in steps."""

@@ -1,4 +1,4 @@
-"""The ELBO of a family on a target, and its gradient by reparameterization or by score function."""
+"""The ELBO of a family on the whole data, and its gradient in the draws, which every update can take."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from bbvi import objectives
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.target import Evaluation, Request, Target
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
 from bbvi.families.family import Draws, Family, Noise
+from bbvi.objectives import bounds
+from bbvi.objectives.gradients import leave_one_out
 from bbvi.settings import Settings
 
 WALL_SHARE = 0.001  # of draws that are impossible, above which q is taken to press against a wall
@@ -29,15 +30,32 @@ class Estimate:
     log_ratios: Tensor
     point_gradient: Tensor = field(init=False)  # ∇ log p at each draw, or a stand-in with the same moments
     logit_gradients: Values = field(init=False)
+    parameter_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # the model's own
 
     @property
     def elbo(self) -> float:
-        return objectives.elbo(self.log_ratios).item()
+        return bounds.elbo(self.log_ratios).item()
+
+    @property
+    def finite(self) -> bool:
+        return bool((self.log_ratios.sum() + self.point_gradient.sum()).isfinite())
+
+    def terms(self, weight: float = 1.0) -> dict[str, float]:
+        """The ELBO and its parts; ``weight`` scales the likelihood up from a subset of the rows."""
+        found = self.evaluation
+        parts = (
+            torch.stack([weight * found.likelihood, found.prior, -self.draws.log_q.detach()]).mean(1).tolist()
+        )
+        return {
+            "elbo": sum(parts),
+            **dict(zip(("log_likelihood", "log_prior", "entropy"), parts, strict=True)),
+        }
 
     def surrogate(self, family: Family) -> Tensor:
-        """A scalar whose gradient in the family's parameters is the ELBO's."""
-        total = objectives.elbo((self.draws.points * self.point_gradient).sum(1) - self.draws.log_q)
-        return sum(((family.logits[name] * g).sum() for name, g in self.logit_gradients.items()), total)
+        """A scalar whose gradient in the family's parameters, and the model's, is the ELBO's."""
+        total = bounds.elbo((self.draws.points * self.point_gradient).sum(1) - self.draws.log_q)
+        slopes = [(family.logits[name], slope) for name, slope in self.logit_gradients.items()]
+        return sum(((value * slope).sum() for value, slope in slopes + self.parameter_gradients), total)
 
 
 def log_ratios(
@@ -52,9 +70,9 @@ def log_ratios(
     return Estimate(draws, evaluation, evaluation.log_ratios(draws.log_q))
 
 
-def leave_one_out(values: Tensor) -> Tensor:
-    """Each draw's value less the mean of the other draws': a baseline that adds no bias."""
-    return (values - values.mean(0)) * (len(values) / (len(values) - 1))
+def _exchange_gradient(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
+    before, parameter.grad = parameter.grad, gradient
+    return before
 
 
 def _soften_walls(estimate: Estimate) -> None:
@@ -99,7 +117,12 @@ class Estimator:
         scored_sites = [joint.sites[name] for name in self.scored] + self.target.discrete
         by_row = any(site.local for site in scored_sites) and joint.rows_independent
         request = Request(gradient=pathwise or parameters, parameters=parameters, rows=by_row)
+        own = self.target.parameters if parameters else []
+        held = [_exchange_gradient(parameter, None) for parameter in own]
         estimate = log_ratios(self.target, family, noise, request, minibatch)
+        for parameter, earlier in zip(own, held, strict=True):
+            if (slope := _exchange_gradient(parameter, earlier)) is not None:
+                estimate.parameter_gradients.append((parameter, slope))
         gradient = estimate.evaluation.gradient
         estimate.point_gradient = torch.zeros_like(noise.normal) if gradient is None else gradient
         estimate.logit_gradients = {}
