@@ -46,11 +46,11 @@ class Dense:
 class Products:
     """The features (1, x, upper triangle of xxᵀ) of a Normal with full covariance."""
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, roundoff: float = ROUNDOFF) -> None:
         self.dim, self.width = dim, (dim + 1) * (dim + 2) // 2
         self.first, self.second = torch.triu_indices(dim + 1, dim + 1)
         self.upper = ((self.first - 1) * dim + self.second - 1)[dim + 1 :]
-        self._repeats = torch.where((self.first == self.second)[dim + 1 :], 1 + ROUNDOFF, 2.0)
+        self._repeats = torch.where((self.first == self.second)[dim + 1 :], 1 + roundoff, 2.0)
 
     def pack(self, constant: Tensor, linear: Tensor, quadratic: Tensor) -> Tensor:
         """The coefficients of constant + linearᵀx + xᵀ quadratic x, for each of K symmetric forms."""

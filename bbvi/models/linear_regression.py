@@ -57,7 +57,7 @@ class LinearRegression(Model):
     def conjugate(self) -> Conjugate:
         size, (centre, scale) = len(self.learned["columns"]) + 1, self._target
         prior_scale, noise_rate = self._priors
-        counts, products = torch.eye(size) / prior_scale**2, Products(size)
+        counts, products = torch.eye(size) / prior_scale**2, Products(size, roundoff=0.0)
 
         def coefficients(q: MultivariateNormalGamma.Statistics) -> Tensor:
             """E[log N(y | β · (1, x), 1 / τ)] as a quadratic form in (1, x, y)."""
