@@ -178,8 +178,10 @@ class NormalWishart(Factor):
 
     def sample(self, count: int) -> Tensors:
         # Bartlett's decomposition gives the Cholesky factor itself, which torch's Wishart would square.
+        # torch draws float32 noise several times as fast as float64.
         (squares,) = Gamma(self._halves, 0.5).sample(count)
-        bartlett = torch.randn(count, *self.scale.shape).tril(-1) + squares.sqrt().diag_embed()
+        bartlett = torch.randn(count, *self.scale.shape, dtype=torch.float32).to(squares).tril_()
+        bartlett.diagonal(0, -2, -1).copy_(squares.sqrt())
         root = cholesky(self.scale) @ bartlett
         noise = torch.randn(count, *self.loc.shape, 1) * self.count.rsqrt()[:, None, None]
         return self.loc + torch.linalg.solve_triangular(root.mT, noise, upper=True)[..., 0], root

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -35,17 +35,23 @@ class Factorised(Approximation):
         with scope(self.model.dtype), torch.device("cpu"):
             return self.engine().factors(self.natural)
 
-    def sample(self, count: int, seed: int) -> Values:
+    def sample(self, count: int, seed: int, names: Collection[str] = ()) -> Values:
+        """With ``names``, only from the factors of those latents."""
         with scope(self.model.dtype), torch.device("cpu"), seeded(seed):
             engine = self.engine()
             if self.point:
                 return {k: v.expand(count, *v.shape).clone() for k, v in engine.mode(self.natural).items()}
-            return engine.named(factor.sample(count) for factor in engine.factors(self.natural))
+            return {
+                name: value
+                for own, factor in zip(engine.names, engine.factors(self.natural), strict=True)
+                if not names or any(name in names for name in own)
+                for name, value in zip(own, factor.sample(count), strict=True)
+            }
 
-    def weighted(self) -> tuple[Values, Tensor]:
+    def weighted(self, names: Collection[str] = ()) -> tuple[Values, Tensor]:
         count = min(SUMMARY_DRAWS, max(LEAST_DRAWS, SUMMARY_CELLS // len(self.natural)))
         count = 2 if self.point else count
-        return self.sample(count, 0), torch.full((count,), 1 / count, dtype=self.natural.dtype, device="cpu")
+        return self.sample(count, 0, names), self.natural.new_full((count,), 1 / count)
 
     def mean(self, report: Callable[[Values], Values]) -> Values:
         with scope(self.model.dtype), torch.device("cpu"):

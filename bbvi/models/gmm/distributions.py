@@ -77,7 +77,7 @@ class WishartFactor(Distribution):
 
 
 class PrecisionNormal(Distribution):
-    """N(loc, (root rootᵀ)⁻¹), without the factorisation and broadcasting of torch's MultivariateNormal.
+    """K × N(loc, (root rootᵀ)⁻¹), without the factorisation and broadcasting of torch's MultivariateNormal.
 
     `table` averages the log density over values with the covariance ``noise`` about each row.
     """
@@ -97,8 +97,10 @@ class PrecisionNormal(Distribution):
         return type(self)(self.loc.expand(*batch_shape, -1), self.root)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        noise = torch.randn(*self._extended_shape(sample_shape), 1)
-        return self.loc + torch.linalg.solve_triangular(self.root.mT, noise, upper=True)[..., 0]
+        shape = self._extended_shape(sample_shape)
+        noise = torch.randn(shape[-2], shape[:-2].numel(), shape[-1])  # one solve for each component
+        offsets = torch.linalg.solve_triangular(self.root, noise, upper=False, left=False)
+        return self.loc + offsets.transpose(0, 1).reshape(shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
         whitened = ((value - self.loc)[..., None] * self.root).sum(-2)

@@ -51,7 +51,10 @@ class MixtureResults(MixtureDensity, Presenter):
             yield {"cluster": probabilities.numpy().argmax(0) + 1, **shares}
 
     def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
-        draws, weights = approximation.weighted()
+        if isinstance(approximation, Factorised):  # drawing wide covariances too would take seconds
+            draws, weights = approximation.weighted([self.weights.name])
+        else:
+            draws, weights = approximation.weighted()
         shares = self.weights(Given(draws)).exp()
         intervals = latent_figures.intervals(self, "weights", shares, weights, "Weights of the clusters")
         return [*figures.clusters(self, approximation, sample), intervals]
