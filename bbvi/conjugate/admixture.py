@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from bbvi.conjugate.factors import Dirichlet
 
 BUCKET_CELLS = 2**18  # documents × longest length × topics
 FLOOR = -35.0  # of a log weight below the largest; the product of two such weights is still a float32
-FITTING_ROUNDS, FINAL_ROUNDS = 8, 60
+FITTING_ROUNDS, FINAL_ROUNDS, MOST_ROUNDS = 8, 60, 300
 
 
 class Documents:
@@ -56,6 +57,7 @@ class Admixture:
     """
 
     concentration: float
+    long: float = math.inf  # a document of more words takes more rounds, or its misfit would swamp the topics
 
     def solve(self, coefficients: Tensor, features: Documents) -> tuple[Tensor, Tensor]:
         return self.fit(coefficients, features, FITTING_ROUNDS)[:2]
@@ -89,14 +91,15 @@ class Admixture:
         for (words, times), shares in zip(documents.buckets, starts, strict=True):
             rows, times, shares = embedding(words, topics), times[:, None], shares[:, None].to(topics)
             columns = rows.mT.contiguous()
-            for turn in range(rounds + 1):
+            lengths = times.sum(2, dtype=bound.dtype)
+            last = round(min(rounds * max(1.0, float(lengths.max()) / self.long) ** 0.5, MOST_ROUNDS))
+            for turn in range(last + 1):
                 logs = shares.digamma()
                 weight = logs.sub_(logs.amax(2, True)).clamp_(min=FLOOR).exp_()
                 mixed = weight.bmm(columns)
-                if turn < rounds:
+                if turn < last:
                     shares = (times / mixed).bmm(rows).mul_(weight).add_(self.concentration)
             ratios.append((times / mixed).flatten())
-            lengths = times.sum(2, dtype=bound.dtype)
             logs = shares.amax(2).to(bound).digamma() - shares.sum(2, dtype=bound.dtype).digamma()
             bound += mixed.log_().mul_(times).sum(dtype=bound.dtype) + (lengths * logs).sum()
             found.append(shares[:, 0])
@@ -112,6 +115,12 @@ class Admixture:
             documents.owners, torch.cat(weights), documents.offsets, mode="sum", per_sample_weights=by_word
         )
         return bound, totals.mul_(topics).T.to(bound), q.concentration
+
+
+def shortened(counts: sparse.csr_matrix, longest: float) -> sparse.csr_matrix:
+    """The counts, scaled down in documents of more than ``longest`` words."""
+    shares = 1 / np.maximum(np.asarray(counts.sum(1)).ravel() / longest, 1)
+    return _like(counts, counts.data * shares.repeat(np.diff(counts.indptr)))
 
 
 def _by_bucket(rows: Tensor, documents: Documents) -> tuple[Tensor, ...]:

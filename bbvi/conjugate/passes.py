@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from bbvi.conjugate.ascent import Ascent
 from bbvi.conjugate.engine import Engine, Rows
 from bbvi.conjugate.restarts import improved, optima, race
 from bbvi.conjugate.statement import Labels
+from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.torch_state import derived_seed, generator
@@ -26,7 +28,7 @@ SEARCH_CELLS = (2**20, 3 * 2**20)  # of the samples on which components are spli
 GROWTH, LARGEST_STAGE = 6, 2**19
 MOST_OUTLYING = 50
 STAGE_SWEEPS, STAGE_TOLERANCE = 50, 0.1
-WARMING_STEPS, WARMING_ROWS = 16, (512, 2048)
+WARMING_STEPS, WARMING_ROWS, FIRST_ROWS = 16, (512, 2048), 8192
 
 
 class Pass:
@@ -108,8 +110,12 @@ def _outlying(engine: Engine, data: Dataset, seed: int) -> np.ndarray:
 def _warmed(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     """Stochastic EM. A sparse Dirichlet's E[log] ties each rare word to its first topic; a mode does not."""
     size = min(max(len(data) // 4, WARMING_ROWS[0]), WARMING_ROWS[1], len(data))
-    natural = _first_starts(engine, model, data.batch(data.random_rows(size, seed)), generator(seed))[0]
-    natural, em = engine.prior.lerp(natural, len(data) / size), Engine(engine.statement, point=True)
+    statement = replace(engine.statement, features=engine.statement.warming or engine.statement.features)
+    first, em = data.batch(data.random_rows(FIRST_ROWS, seed)), Engine(statement, point=True)
+    natural = _updated(
+        em, next(model.starts(first, generator(seed)), {}), data.batch(data.random_rows(size, seed))
+    )
+    natural = engine.prior.lerp(natural, len(data) / size)
     natural = distributed.total(natural * (distributed.rank() == 0))[0]
     for step in range(max(WARMING_STEPS, data.steps_per_epoch(size))):
         batch, weight = data.minibatch(step, size, seed)
@@ -122,6 +128,10 @@ def _first_starts(engine: Engine, model: Model, batch: Batch, random: torch.Gene
     given = list(model.starts(batch, random))
     if not given and engine.shape[0] > 1:
         return [sweep.target for sweep in optima(engine, engine.features(batch), random)]
-    rows, typical = Rows(list(engine.chunks(batch, engine.chunk_rows()))), engine.mode(engine.prior)
-    values = [{k: torch.as_tensor(one.get(k, v)).to(v) for k, v in typical.items()} for one in given or [{}]]
-    return [engine.update(engine.statistics(one), rows)[2] for one in values]
+    return [_updated(engine, values, batch) for values in given or [{}]]
+
+
+def _updated(engine: Engine, given: Values, batch: Batch) -> Tensor:
+    """The natural parameters after one sweep from these values, and the prior's mode for the rest."""
+    values = {k: torch.as_tensor(given.get(k, v)).to(v) for k, v in engine.mode(engine.prior).items()}
+    return engine.update(engine.statistics(values), Rows(engine.chunks(batch, engine.chunk_rows())))[2]

@@ -73,3 +73,4 @@ class Conjugate:
     width: int | None = None  # numbers held for each row of the features, if not one for each feature
     chunk_rows: int | None = None  # how many rows to take at once, if the width does not tell
     outlying: Callable[[Batch], Tensor] | None = None  # marks rows that the start's samples must not miss
+    warming: Callable[[Batch], Any] | None = None  # features for the start, if others are better there

@@ -28,6 +28,13 @@ class Mixture(Distribution):
         self.log_weights, self.components, self.labels = log_weights, components, labels
         super().__init__(shape[:1], shape[1:], validate_args=False)
 
+    @property
+    def mean(self) -> Tensor:
+        means = self.components.expand((*self.batch_shape, len(self.log_weights))).mean
+        if self.labels is None:
+            return self.log_weights.softmax(-1) @ means
+        return means.take_along_dim(self.labels.long()[..., None, None], -2)[..., 0, :]
+
     def log_prob(self, value: Tensor) -> Tensor:
         if self.labels is None:
             return _log_sum_exp(self.components.table(value, self.log_weights + self.shift))

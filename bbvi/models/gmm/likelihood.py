@@ -49,7 +49,8 @@ class LikelihoodComponents:
         start = 0
         for chunk in chunks:
             outside, support = impossible(self.likelihood.typical(chunk["x"], chunk), chunk["x"])
-            for row, column in outside.nonzero()[:1].tolist():
+            if outside.any():
+                row, column = outside.nonzero()[0].tolist()
                 raise InputError(
                     f"Column {columns[column]!r} has {float(chunk['x'][row, column]):g} in row "
                     f"{start + row + 1}, but the likelihood {self.likelihood.name} needs {support}."

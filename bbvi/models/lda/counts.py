@@ -60,17 +60,21 @@ def given_counts(table: Table) -> tuple[sparse.csr_matrix, list[str] | None]:
     if len(table.columns) == 1 and first.ndim == 2:
         counts = sparse.csr_matrix(first, dtype=np.float32, copy=True)
     elif all(column.ndim == 1 for column in table.columns.values()):
-        for name in table.faults.keys() & table.columns.keys():
-            raise InputError(table.faults[name])
+        if faulty := [name for name in table.columns if name in table.faults]:
+            raise InputError(table.faults[faulty[0]])
         words = list(table.columns)
         parts = (np.stack(list(chunk.columns.values()), 1, dtype=np.float32) for chunk in table.chunks())
         counts = sparse.vstack([sparse.csr_matrix(part) for part in parts], "csr")
     else:
         raise InputError(f"Give one matrix of documents × words, not {list(table.columns)[:10]}.")
     counts.sum_duplicates()
+    if (missing := np.isnan(counts.data)).any():  # a row of empty cells is an empty document
+        rows = np.arange(counts.shape[0]).repeat(np.diff(counts.indptr))
+        counts.data[np.bincount(rows, missing)[rows] == counts.shape[1]] = 0
     counts.eliminate_zeros()
     whole = (counts.data > 0) & (counts.data == counts.data.round()) & np.isfinite(counts.data)
-    for entry in np.flatnonzero(~whole)[:1]:
+    if not whole.all():
+        entry = whole.argmin()
         row = np.searchsorted(counts.indptr, entry, "right")
         raise InputError(
             f"Word counts must be whole numbers from 0, but row {row} has {counts.data[entry]:g}."

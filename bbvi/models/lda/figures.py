@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from bbvi.core.approximation import Approximation
+from bbvi.conjugate.posterior import Factorised
 from bbvi.data.corpus import COUNTS
 from bbvi.data.dataset import Dataset
 from bbvi.figures import Bars, Figure, Plot, predictive_check
-
-if TYPE_CHECKING:
-    from bbvi.models.lda.model import LDA
 
 MOST_TOPICS, WORDS = 24, 10
 COPIES, CHECKED_DOCUMENTS, CHECKED_WORDS = 30, 200, 30_000
 
 
-def figures(model: LDA, approximation: Approximation, sample: Dataset) -> list[Figure]:
-    concentration = model._concentration(approximation)
+def figures(fitted: Factorised, vocabulary: list[str], eta: float, sample: Dataset) -> list[Figure]:
+    concentration = fitted.factors()[0].concentration
     totals = concentration.sum(1)
-    sizes = (totals - model.eta * concentration.shape[1]).clamp(min=0)
+    sizes = (totals - eta * concentration.shape[1]).clamp(min=0)
     found: list[Figure] = []
     for k in sizes.argsort(descending=True)[:MOST_TOPICS].tolist():
         top = (concentration[k] / totals[k]).topk(min(WORDS, concentration.shape[1]))
-        words = [model.learned["vocabulary"][index] for index in top.indices.tolist()]
+        words = [vocabulary[index] for index in top.indices.tolist()]
         share = f"{sizes[k] / sizes.sum():.1%} of words"
         found.append(Bars(f"Topic {k + 1}", words, top.values.numpy(), share, k))
-    return found + _variety(model, approximation, sample, concentration.numpy(), totals.numpy())
+    return found + _variety(fitted, sample, concentration.numpy(), totals.numpy())
 
 
 def _variety(
-    model: LDA, approximation: Approximation, sample: Dataset, concentration: np.ndarray, totals: np.ndarray
+    fitted: Factorised, sample: Dataset, concentration: np.ndarray, totals: np.ndarray
 ) -> list[Plot]:
     """Real documents repeat their words more than topics explain; this shows by how much."""
     rows = sample.random_rows(CHECKED_DOCUMENTS, 0)
@@ -42,7 +37,7 @@ def _variety(
     if not kept.any():
         return []
     documents, lengths = sample.subset(rows[kept]), lengths[kept]
-    shares = np.concatenate(list(model._factorised(approximation).memberships(documents)), 1, dtype=float)
+    shares = np.concatenate(list(fitted.memberships(documents)), 1, dtype=float)
     random, vocabulary = np.random.default_rng(0), concentration.shape[1]
     words_by_topic = random.multinomial(lengths, (shares / shares.sum(0)).T, (COPIES, len(lengths)))
     owners, seen = np.arange(COPIES * len(lengths)), []
