@@ -7,6 +7,7 @@ from pathlib import Path
 SUITES = (
     "posteriors",
     "regressions",
+    "formulas",
     "calibration",
     "verdicts",
     "evaluations",

@@ -1,10 +1,14 @@
 """Each model as bbvi's keywords and as a call in R, where `f` is the formula and `d` the table."""
 
+import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
 import bbvi
+from benchmarks.accuracy import Moments
 
 
 class Job(NamedTuple):
@@ -22,6 +26,17 @@ class Job(NamedTuple):
 
     def model(self) -> "bbvi.models.GLM":
         return bbvi.models.GLM(formula=self.formula, **self.keywords)
+
+
+def middles(model: "bbvi.models.GLM", draws: dict[str, Tensor]) -> dict[str, Moments]:
+    """Each parameter's median and half its central 68% interval, which heavy tails leave well defined."""
+    found, dims, coords = {}, model.dims(), model.coords()
+    for name, values in draws.items():
+        if not name.endswith(("_effect", "_weight")):
+            low, middle, high = np.quantile(values.reshape(len(values), -1), [0.16, 0.5, 0.84], axis=0)
+            for k, at in enumerate(itertools.product(*(coords[dim] for dim in dims.get(name, ())))):
+                found[f"{name}[{','.join(at)}]" if at else name] = Moments(middle[k], (high[k] - low[k]) / 2)
+    return found
 
 
 LMER, GAM = "lme4::lmer(f, d)", 'mgcv::gam(f, data = d, method = "REML")'

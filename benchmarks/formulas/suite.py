@@ -6,7 +6,7 @@ from functools import partial
 import bbvi
 from benchmarks import accuracy, references
 from benchmarks.formulas import in_r
-from benchmarks.formulas.jobs import JOBS, Job
+from benchmarks.formulas.jobs import JOBS, Job, middles
 from benchmarks.measure import installed
 from benchmarks.seeds import over_seeds
 
@@ -28,10 +28,12 @@ def _rows(name: str, job: Job, quick: bool) -> list[dict]:
 
     def error(posterior: "bbvi.Posterior") -> float:
         summaries.append(posterior.summary())
-        found = accuracy.summary_moments(summaries[-1])
+        found = middles(posterior.model, posterior.sample(accuracy.DRAWS, 0))
         return accuracy.worst_error(found, reference.moments) if reference else float("nan")
 
     rows = [over_seeds(name, partial(bbvi.fit, job.model(), job.table()), error, quick)]
+    if reference:
+        rows.append({"job": name, "tool": "NumPyro NUTS", "seconds": reference.seconds})
     if shutil.which("Rscript"):
         estimates, seconds = in_r.estimates(job)
         tool, distance = job.in_r.partition("(")[0], in_r.distance(summaries[0], estimates)

@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import pad
 
 from bbvi.core.bijections import bijection
+from bbvi.core.densities import log_prob
 from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch
@@ -89,4 +90,4 @@ class Weighted(Distribution):
         return self.base.sample(torch.Size(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.weights * self.base.log_prob(value)
+        return self.weights * log_prob(self.base, value)

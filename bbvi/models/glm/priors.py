@@ -149,6 +149,8 @@ class Priors:
         self.offered: dict[str, str] = {}
 
     def claim(self, name: str) -> Prior | None:
+        if not self.given:
+            return None
         self.offered[_squeezed(name)] = name
         return self.given.get(_squeezed(name), (None, None))[1]
 

@@ -21,7 +21,7 @@ TOKEN = re.compile(
 RANKS = ("=", "~", "| ||", "&", "!", "== != < > <= >=", "+ -", "* /", "%in% %% %/%", ":", "sign", "^")
 RANK = {operator: rank for rank, operators in enumerate(RANKS) for operator in operators.split()}
 TIGHT = ("^", ":", "/")  # R prints these without spaces
-MOST_DEPTH = 50  # of brackets, calls and operators other than + and -
+MOST_DEPTH = 150  # of brackets, calls and operators; a sum of terms may have any length
 CONTEXT = 60  # characters shown on each side of a mistake
 
 
@@ -119,6 +119,7 @@ def parse(source: str) -> list[Node]:
 
 class _Parser:
     def __init__(self, source: str) -> None:
+        self.calls = 0  # that are open
         self.tokens = [Node("operator", "", (), source, len(source))]  # the end
         self.tokens += reversed([_token(found, source) for found in TOKEN.finditer(source)])
 
@@ -136,7 +137,7 @@ class _Parser:
             self.next.kind == "operator" and RANK.get(self.next.text, -1) >= least and self.next.text != "!"
         ):
             operator = self.tokens.pop()
-            depth += not operator.is_a("+", "-")
+            depth += self.calls > 0 or not operator.is_a("+", "-")
             right = self.expression(RANK[operator.text] + (operator.text != "^"), depth)
             left = replace(operator, parts=(left, right))
         return left
@@ -157,9 +158,11 @@ class _Parser:
             )
         if token.kind != "name" or not self.takes("("):
             return token
+        self.calls += 1
         parts = [] if self.next.is_a(")") else [self.expression(0, depth + 1)]
         while self.takes(","):
             parts.append(self.expression(0, depth + 1))
+        self.calls -= 1
         return self._closed(replace(token, kind="call"), parts)
 
     def _closed(self, opening: Node, parts: list[Node]) -> Node:

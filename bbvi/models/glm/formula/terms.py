@@ -178,7 +178,7 @@ class Reader:
 
         def placeholders(node: Node) -> tuple[str, float]:
             """The node for formulaic, and a bound on the number of its terms."""
-            if node.kind == "name" and node.text == ".":
+            if node.kind == "name" and node.text == "." and "." not in self.frame.source.columns:
                 every = [placeholders(replace(node, text=name))[0] for name in self.others(self.taken)]
                 if not every:
                     raise node.mistake("No other column is left")
