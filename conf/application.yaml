@@ -21,11 +21,11 @@ hydra:
       Common keys:
         data.path, data.columns, data.text, data.encoding, data.validation
         model.components, model.topics, model.latent_dim, model.target, model.features, model.groups
-        seed, batch_size, max_steps, max_epochs, trainer.devices, trainer.accelerator, resume
+        seed, batch_size, max_steps, max_epochs, effort, trainer.devices, trainer.accelerator, resume
 
       Examples:
         bbvi-train model=gmm
-        bbvi-train model=gmm data.path=my.csv 'data.columns=[width,height]' model.components=4
+        bbvi-train model=gmm data.path=my.csv "data.columns=[width,height]" model.components=4
         bbvi-train -m model=gmm model.components=2,3,4
         bbvi-train model=glm data.path=my.csv model.target=visits likelihood=poisson
         bbvi-train model=lda data.path=reviews.csv data.text=review model.topics=10

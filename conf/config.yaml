@@ -9,6 +9,7 @@ defaults:
   - estimator: auto
   - objective: elbo
   - optimizer: auto
+  - scheduler: auto
 
 data:
   path: null # the model's example data
@@ -32,6 +33,7 @@ kl_warmup: null
 free_bits: null
 precision: null
 draws: null
+effort: 1.0 # multiplies what is spent on starts, and on correcting the draws
 
 trainer: # any argument of Lightning's Trainer
   accelerator: null

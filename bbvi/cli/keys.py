@@ -23,12 +23,15 @@ SETTINGS = (
     "free_bits",
     "precision",
     "draws",
+    "effort",
 )
 FIT_KEYWORDS = {
     **{key: key for key in (*SETTINGS, "resume", "report", "store_data")},
     **{f"{group}.name": group for group in ("inference", "family", "estimator", "objective")},
     **{f"data.{key}": key for key in (*READING, "validation")},
     "family.rank": "rank",
+    "family.head": "head",
+    "objective.alpha": "alpha",
     "checkpoint.every_steps": "checkpoint_every_steps",
 }
 LIKELIHOOD_KEYS = ("likelihood.name", "likelihood.source", "likelihood.columns")

@@ -107,11 +107,15 @@ def model_code(keys: Keys) -> Keys:
     return code
 
 
-def family_code(keys: Keys, seed: int) -> Keys:
-    """``encoder=``, if the config names one."""
+def family_code(keys: Keys, seed: int, stored: dict[str, Any] | None) -> Keys:
+    """``guide=`` under ``family=custom``, or for a ``stored`` run that had one; otherwise ``encoder=``."""
     if not has_code(keys, "family"):
         return {}
     code, options = code_of(keys, "family"), options_of(keys, "family")
+    had_guide = stored is not None and "guide" in stored["settings"]["code"]
+    if keys.get("family.name", "custom" if had_guide else None) == "custom":
+        return {"guide": instance(code, options, seed, "family")}
+    options.pop("head", None)
     return {"encoder": instance(code, options, seed, "family") if options else code}
 
 

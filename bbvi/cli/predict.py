@@ -63,14 +63,15 @@ def _code(keys: Keys, run: str) -> Keys:
 
     if not any(key.startswith(("model.", "likelihood.", "family.")) for key in keys):
         return {}
-    seed = parts.seed_of(checkpoint.read(run))
+    stored = checkpoint.read(run)
+    seed = parts.seed_of(stored)
     keys = parts.built(keys, seed)
     code = parts.model_code(keys)
     if has_code(keys, "model"):
         code = {
             "model": parts.instance(parts.code_of(keys, "model"), constructor_keywords(keys) | code, seed)
         }
-    return code | parts.family_code(keys, seed)
+    return code | parts.family_code(keys, seed, stored)
 
 
 def _check_repeated(repeated: Keys, posterior: Posterior, code: Keys) -> None:

@@ -25,10 +25,19 @@ from bbvi.settings import READING, is_open
 if TYPE_CHECKING:
     from bbvi.results.posterior import Posterior
 
-METHOD_KEYS = ("inference", "family", "estimator", "objective", "optimizer", "likelihood", "draws")
+METHOD_KEYS = (
+    "inference",
+    "family",
+    "estimator",
+    "objective",
+    "optimizer",
+    "scheduler",
+    "likelihood",
+    "draws",
+)
 AUTOENCODERS = ("vae", "discrete_vae", "ppca")
 HELD_OUT_SHARE = 0.1  # what a network holds out by default
-GROUPS_WITH_KEYS = ("likelihood", "family", "objective", "optimizer")
+GROUPS_WITH_KEYS = ("likelihood", "family", "objective", "optimizer", "scheduler")
 
 
 class Sweep(app.Guard):
@@ -64,7 +73,8 @@ class Sweep(app.Guard):
                 posterior = train(self.comparable(config))
                 figures, data = figures_of(posterior), config.get("data", {})
                 trial.optimized = optimized(figures, metric)
-                trial.data = repr([*map(data.get, ("path", *READING)), scored_data(posterior)])
+                file = [config.get("resume"), *map(data.get, ("path", *READING))]
+                trial.data = repr([file, scored_data(posterior)])
                 trial.figures = figures
         except SystemExit as exit:
             if exit.code != 1:

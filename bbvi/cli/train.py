@@ -30,8 +30,11 @@ from bbvi.settings import Settings
 if TYPE_CHECKING:
     from bbvi.results.posterior import Posterior
 
-FACTORIES = ("optimizer",)
-REPLACEABLE = ("family",)  # groups whose keys are open once they name the user's code
+FACTORIES = {
+    "optimizer": "an optimiser, such as optimizer=adam",
+    "scheduler": "a scheduler, such as scheduler=step",
+}
+REPLACEABLE = ("family", "objective")  # once they name the user's code, their keys are for that code
 KNOWN = (
     *FIT_KEYWORDS,
     *LIKELIHOOD_KEYS,
@@ -59,12 +62,14 @@ def _job(sweep: Sweep, composed: DictConfig) -> float | list[float] | None:
 
 def train(config: Config, composed: DictConfig) -> Posterior:
     """Fit what ``config`` describes; ``composed`` is the same with its interpolations unresolved."""
-    keys = flatten(config, KNOWN, ["model", "trainer", *FACTORIES, *with_code(config, REPLACEABLE)])
+    replaced = with_code(config, REPLACEABLE)
+    keys = flatten(config, KNOWN, ["model", "trainer", *FACTORIES, *replaced])
     if "resume" in keys:  # the run has its own settings, so the config's defaults must not speak
         keys = {key: value for key, value in keys.items() if _chosen(key, value)}
         config = nested(keys)
     _check(keys)
-    keywords = {name: keys[key] for key, name in FIT_KEYWORDS.items() if key in keys}
+    own = {key: value for key, value in keys.items() if key.partition(".")[0] not in replaced}
+    keywords = {name: own[key] for key, name in FIT_KEYWORDS.items() if key in own}
     seed = Settings.of(**{k: v for k, v in keywords.items() if k in Settings.__dataclass_fields__}).seed
 
     import bbvi
@@ -76,7 +81,12 @@ def train(config: Config, composed: DictConfig) -> Posterior:
         stored = checkpoint.read(keywords["resume"])
         seed = parts.seed_of(stored)
     keys = parts.built(keys, seed)
-    keywords |= parts.family_code(keys, seed)
+    keywords |= parts.family_code(keys, seed, stored)
+    if "encoder" in keywords:
+        keywords |= {"family": keys.get("family.name"), "head": keys.get("family.head")}
+    if "objective" in replaced:
+        options = parts.options_of(keys, "objective")
+        keywords["objective"] = parts.instance(parts.code_of(keys, "objective"), options, seed, "objective")
     keywords |= {group: parts.factory(keys, group) for group in FACTORIES if has_code(keys, group)}
     keywords |= model.fit_arguments(keys, seed, stored)
     folder = app.output_folder(_record(config, composed))
@@ -119,10 +129,13 @@ def _check(keys: Keys) -> None:
         if option == "custom" and not has_code(keys, group):
             raise InputError(f"{group}=custom needs {group}.source=file.py:name.")
         if has_code(keys, group) and option not in (None, "auto", "custom", "encoder"):
-            own = "encoder" if group == "family" else "custom"
+            own = "custom or family=encoder" if group == "family" else "custom"
             raise InputError(f"{group}.source needs {group}={own}, not {group}={option}.")
-    if parts.options_of(keys, "optimizer") and not has_code(keys, "optimizer"):
-        raise InputError("optimizer.* keys need an optimiser, such as optimizer=adam.")
+    for group, example in FACTORIES.items():
+        if HydraConfig.get().runtime.choices.get(group) == "custom" and not has_code(keys, group):
+            raise InputError(f"{group}=custom needs {group}.source=file.py:name.")
+        if parts.options_of(keys, group) and not has_code(keys, group):
+            raise InputError(f"{group}.* keys need {example}.")
     for group in ("model", *REPLACEABLE, *FACTORIES):
         if {f"{group}._target_", f"{group}.source"} <= keys.keys():
             raise InputError(f"{group}.source needs {group}=custom, without a {group}._target_.")

@@ -59,6 +59,28 @@ class Shift:
 class Descent(torch.optim.SGD):
     pass
 
+class Guide(torch.nn.Module):
+    def __init__(self, start, net=None):
+        super().__init__()
+        self.loc, self.net = torch.nn.Parameter(torch.tensor(start)), net
+        self.log_scale = torch.nn.Parameter(torch.tensor(-3.0))
+
+    def forward(self, latent, batch):
+        latent("slope", Normal(self.loc, self.log_scale.exp()))
+
+def bound(terms):
+    return (terms.log_ratios.sum(1) + terms.global_log_ratios).mean()
+
+class Tempered:
+    def __init__(self, alpha):
+        self.alpha = alpha
+
+    def __call__(self, terms):
+        return (self.alpha * terms.log_ratios.sum(1) + terms.global_log_ratios).mean()
+
+def halving(optimizer, every):
+    return torch.optim.lr_scheduler.StepLR(optimizer, every, 0.5)
+
 def greedy(latent, batch):
     return torch.empty(2**50)
 """

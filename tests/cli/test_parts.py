@@ -61,3 +61,62 @@ def test_targets_are_given_again_and_never_taken_from_the_run(capsys):
     assert run(f"resume=first {code} max_steps=3")["resumed_from_step"] == 2
     predict.main(["run=run", "data.path=data.csv", "hydra.run.dir=new", *code.split()])
     pd.testing.assert_frame_equal(pd.read_csv("new/rows.csv"), pd.read_csv("run/rows.csv"))  # the same Shift
+
+
+def test_the_engines_keys_become_keywords(call):
+    keywords = call(
+        "objective=renyi", "objective.alpha=0.3", "effort=2", "family=encoder", "family.head=flow"
+    )[2]
+    assert {"objective": "renyi", "alpha": 0.3, "effort": 2, "head": "flow"}.items() <= keywords.items()
+    keywords = call("family=encoder", "family.head=flow", "family.source=my.py:encoder")[2]
+    assert (keywords["family"], keywords["head"], keywords["encoder"].__name__) == (
+        "encoder",
+        "flow",
+        "encoder",
+    )
+
+
+def test_a_guide_and_an_objective_are_built_from_their_groups_keys(call):
+    line = f"family=custom family.source=my.py:Guide family.start=1.5 family.net={LINEAR}"
+    keywords = call(
+        *line.split(), "objective=custom", "objective.source=my.py:Tempered", "objective.alpha=3"
+    )[2]
+    assert (keywords["guide"].loc, type(keywords["guide"].net)) == (1.5, torch.nn.Linear)
+    assert keywords["objective"].alpha == 3
+    assert keywords.keys().isdisjoint({"alpha", "encoder"})
+
+
+@pytest.mark.parametrize(
+    ("line", "rate"),
+    [
+        ("scheduler=cosine max_steps=8", 0.5),
+        ("scheduler=exponential scheduler.gamma=0.5", 1 / 16),
+        ("scheduler=step scheduler.step_size=2", 1 / 4),
+        ("scheduler._target_=torch.optim.lr_scheduler.PolynomialLR scheduler.total_iters=16", 3 / 4),
+        ("scheduler=custom scheduler.source=my.py:halving scheduler.every=3", 1 / 2),
+    ],
+)
+def test_the_rate_after_four_steps(line, rate, call):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    scheduler = call(*line.split())[2]["scheduler"](optimizer)
+    for _ in range(4):
+        optimizer.step()
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.parametrize(
+    ("group", "code"),
+    [
+        ("family=custom", "family.source=my.py:Guide family.start=1.5"),
+        ("objective=custom", "objective.source=my.py:bound"),
+        ("scheduler=custom", "scheduler.source=my.py:halving scheduler.every=3"),
+    ],
+)
+def test_resuming_asks_for_a_part_again(group, code, capsys):
+    model = "model.source=my.py:line"
+    run(f"{CUSTOM} {model} {group} {code} max_steps=3", "first")
+    with pytest.raises(SystemExit):
+        run(f"resume=first {model}")
+    assert code.partition("=")[0] in capsys.readouterr().err
+    assert run(f"resume=first {model} {code} max_steps=6")["resumed_from_step"] == 3
