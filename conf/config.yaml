@@ -22,6 +22,7 @@ data:
   header: null
   sheet: null
   missing: null
+coords: {} # labels for the named axes of your own model
 
 seed: 0
 batch_size: null

@@ -17,11 +17,12 @@ NOT_KEYWORDS = ("source", "_target_", "_convert_", "example", "observed")
 
 
 def fit_arguments(keys: Keys, seed: int, stored: dict[str, Any] | None) -> Keys:
-    """``model``, ``data`` and ``observed``; also ``columns``, for a model that has no such keyword."""
+    """``model``, ``data``, ``observed`` and ``coords``; also ``columns``, if the model does not take it."""
     kind = parts.code_of(keys, "model") if has_code(keys, "model") else None
     path = from_start(keys["data.path"]) if "data.path" in keys else None
     code, arguments = parts.model_code(keys), constructor_keywords(keys)
-    beside = {"observed": str(keys["model.observed"]) if "model.observed" in keys else None}
+    beside: Keys = {"observed": str(keys["model.observed"]) if "model.observed" in keys else None}
+    beside["coords"] = section(keys, "coords") or None
     if "columns" in arguments and kind is not None and not _takes_columns(kind):
         beside["columns"] = arguments.pop("columns")
     if stored:

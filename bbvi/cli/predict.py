@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from bbvi.errors import InputError
 from bbvi.settings import READING
 
 if TYPE_CHECKING:
+    from bbvi.data.dataset import Dataset
     from bbvi.results.posterior import Posterior
 
 REPEATED = ("model.name", "model.observed", "likelihood.name", "family.name")  # typed beside the sources
@@ -52,9 +54,19 @@ def predict(composed: DictConfig) -> None:
     reading = section(keys, "data")
     folder = app.output_folder()
     with folder.claimed():
-        rows = posterior.new_rows(app.from_start(reading.pop("path")), **reading)
+        rows = _without_warnings(posterior, app.from_start(reading.pop("path")), reading)
         results.write_table(folder, "rows.csv", posterior.row_frames(rows))
     print(results.printable("\n".join([*describe_rows(rows), f"Results: {Path(folder.shown, 'rows.csv')}"])))
+
+
+def _without_warnings(posterior: Posterior, path: str, reading: Keys) -> Dataset:
+    """The new rows. What the library would log of them is in the closing lines."""
+    logger = logging.getLogger("bbvi")
+    logger.disabled = True
+    try:
+        return posterior.new_rows(path, **reading)
+    finally:
+        logger.disabled = False
 
 
 def _code(keys: Keys, run: str) -> Keys:

@@ -63,7 +63,7 @@ def _job(sweep: Sweep, composed: DictConfig) -> float | list[float] | None:
 def train(config: Config, composed: DictConfig) -> Posterior:
     """Fit what ``config`` describes; ``composed`` is the same with its interpolations unresolved."""
     replaced = with_code(config, REPLACEABLE)
-    keys = flatten(config, KNOWN, ["model", "trainer", *FACTORIES, *replaced])
+    keys = flatten(config, KNOWN, ["model", "coords", "trainer", *FACTORIES, *replaced])
     if "resume" in keys:  # the run has its own settings, so the config's defaults must not speak
         keys = {key: value for key, value in keys.items() if _chosen(key, value)}
         config = nested(keys)

@@ -81,6 +81,9 @@ class Tempered:
 def halving(optimizer, every):
     return torch.optim.lr_scheduler.StepLR(optimizer, every, 0.5)
 
+def sided(latent, batch):
+    return Normal(latent("mean", Normal(torch.zeros(2), 5.0), dims="side").sum(), 1.0)
+
 def greedy(latent, batch):
     return torch.empty(2**50)
 """

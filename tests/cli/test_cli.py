@@ -317,3 +317,17 @@ def test_a_config_file_speaks_on_resuming_as_the_command_line_does():
     line = f"{experiment(text)} data.path=data.csv"
     run(f"{line} max_steps=2", "first")
     assert run(f"{line} resume=first max_steps=3")["resumed_from_step"] == 2
+
+
+def test_coords_label_an_axis():
+    run(f"{CUSTOM} model.source=my.py:sided coords.side=[low,high] max_steps=1")
+    assert pd.read_csv("run/summary.csv")["parameter"].tolist() == ["mean[low]", "mean[high]"]
+
+
+def test_unseen_groups_are_mentioned_once(capsys, caplog):
+    run("model=glm data.path=data.csv model.target=y model.groups=[spread] max_steps=1")
+    pd.read_csv("data.csv").assign(spread=9).to_csv("new.csv", index=False)
+    capsys.readouterr()
+    predict.main(["run=run", "data.path=new.csv"])
+    assert "spread" in capsys.readouterr().out.partition("Used")[0]
+    assert not caplog.records
