@@ -28,10 +28,9 @@ MERGES, SPLITS, MOST_MOVES = 2, 2, 40
 def optima(
     engine: Engine, features: Features, random: torch.Generator, views: Sequence[Tensor] = ()
 ) -> list[Sweep]:
-    """Distinct optima, best first. k-means runs on each of the ``views``: the rows, in various units."""
-    labellings = (
-        one for view in views or [features.points] for one in partitions(view, engine.shape[0], random)
-    )
+    """Distinct optima, best first. ``views`` are the rows in various units; later ones give a start each."""
+    first, *others = (partitions(view, engine.shape[0], random) for view in views or [features.points])
+    labellings = itertools.chain(first, map(next, others))
     return improved(engine, features, race(engine, features, _starts(engine, features, labellings)))
 
 

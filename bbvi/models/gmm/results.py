@@ -17,6 +17,7 @@ from bbvi.figures import Figure
 from bbvi.models import latent_figures
 from bbvi.models.gmm import figures
 from bbvi.models.gmm.density import MixtureDensity
+from bbvi.models.gmm.likelihood import LOCATION_SD
 
 LABEL_DRAWS = 32
 
@@ -49,6 +50,28 @@ class MixtureResults(MixtureDensity, Presenter):
         for probabilities in self._memberships(approximation, data):
             shares = {f"probability_{k + 1}": row for k, row in enumerate(probabilities.numpy())}
             yield {"cluster": probabilities.numpy().argmax(0) + 1, **shares}
+
+    def statement(self) -> list[str]:
+        weights = self.weights.statement()
+        if self.likelihood:
+            return [
+                f"row ~ Σₖ weights[k] · {self.likelihood.name}(locations[k]), its columns independent",
+                weights,
+                f"locations ~ Normal(the whole data's, {LOCATION_SD} of the likelihood's units)",
+            ]
+        components, variances = self.components(), self.learned["variances"]
+        shares = f"{variances.min():.2g} to {variances.max():.2g}"
+        law = (
+            f"Wishart with {components.df:g} degrees of freedom"
+            if self.oblique
+            else f"Gamma with shape {components.concentration}"
+        )
+        return [
+            f"row ~ Σₖ weights[k] · Normal(means[k], {self.arguments['covariance']} covariance)",
+            weights,
+            f"precision ~ {law}, for variances about {shares} of the columns'",
+            f"means[k] ~ Normal(the columns' means, covariance / {components.count:.2g})",
+        ]
 
     def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
         if isinstance(approximation, Factorised):  # drawing wide covariances too would take seconds

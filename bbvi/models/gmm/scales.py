@@ -38,19 +38,21 @@ def steps_and_fences(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _step_and_fence(ordered: np.ndarray) -> tuple[float, float, float]:
     """A sentinel is one value, however frequent, and a real cluster is many."""
-    quartiles = ordered[[len(ordered) // 4, -1 - len(ordered) // 4]]
-    firsts = np.flatnonzero(
-        np.diff(ordered, prepend=-np.inf) > ROUNDOFF * np.ptp(quartiles)
-    )  # 0.1 + 0.2 is 0.3
+    rises = np.diff(ordered, prepend=-np.inf)
+    firsts = np.flatnonzero(rises > ROUNDOFF * np.ptp(_inner_ends(ordered[rises > 0])))  # 0.1 + 0.2 is 0.3
     values = ordered[firsts]
     if len(values) == 1:
         return 0.0, -np.inf, np.inf
     gaps = np.diff(values)
     step = _step(gaps, np.diff(firsts, append=len(ordered))) if len(values) < len(ordered) else 0.0
+    usual = [*_inner_ends(values), ordered[len(ordered) // 4], ordered[-1 - len(ordered) // 4]]
+    margin = FENCE * max(np.ptp(usual), step or gaps.min())
+    return step, min(usual) - margin, max(usual) + margin
+
+
+def _inner_ends(values: np.ndarray) -> np.ndarray:
     strays = min(STRAY_VALUES, len(values) // 3)
-    low, high = min(values[strays], quartiles[0]), max(values[-1 - strays], quartiles[1])
-    margin = FENCE * max(high - low, gaps.min())
-    return step, low - margin, high + margin
+    return values[[strays, -1 - strays]]
 
 
 def _step(gaps: np.ndarray, counts: np.ndarray) -> float:

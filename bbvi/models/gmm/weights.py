@@ -20,6 +20,9 @@ class DirichletWeights:
         """The log weights."""
         return latent(self.name, distributions.Dirichlet(self.prior().concentration)).log()
 
+    def statement(self) -> str:
+        return f"weights ~ Dirichlet({self.concentration:g})"
+
     def prior(self) -> Dirichlet:
         return Dirichlet(torch.full((self.components,), self.concentration))
 
@@ -41,6 +44,9 @@ class StickWeights:
     def __call__(self, latent: Latent) -> Tensor:
         sticks = latent(self.name, distributions.Beta(torch.ones(self.ones), self.concentration))
         return self.expected(self.prior().statistics(sticks))
+
+    def statement(self) -> str:
+        return f"weights[k] = a share, from Beta(1, {self.concentration:g}), of what the earlier ones leave"
 
     def prior(self) -> Beta:
         return Beta(torch.ones(self.ones), self.concentration)

@@ -80,6 +80,13 @@ class TopicResults(TopicColumns, Presenter):
     def tables(self, approximation: Approximation) -> dict[str, pd.DataFrame]:
         return {"topics.csv": self.top_words(approximation)}
 
+    def statement(self) -> list[str]:
+        return [
+            "word ~ Σₖ shares[document, k] · topics[k]",
+            f"shares[document] ~ Dirichlet({self.alpha:.3g})",
+            f"topics[k] ~ Dirichlet({self.eta:.3g})",
+        ]
+
     def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
         return figures.figures(self._factorised(approximation), self.learned["vocabulary"], self.eta, sample)
 

@@ -45,14 +45,16 @@ def _shares(counts: sparse.csr_matrix, rank: int, random: torch.Generator) -> Te
     squares, axes = torch.linalg.eigh(scores.T @ scores)
     edge = _noise_edge(by_document @ matrix @ by_word)
     likely, certain = (int((squares > (margin * edge) ** 2).sum()) for margin in MARGINS)
-    if 0 < certain == likely:  # a factor of noise would split a theme
-        rank = min(rank, certain)
-    vectors = turned = basis @ axes[:, -rank:]
+    kept = min(rank, certain) if 0 < certain == likely else rank  # a factor of noise would split a theme
+    vectors = turned = basis @ axes[:, -kept:]
     for _ in range(ROTATIONS):
         left, _, right = torch.linalg.svd(vectors.T @ turned.clamp(min=0).square())
         turned = vectors @ (left @ right)
         turned *= turned.pow(3).sum(0).sign()
-    return normalize(_times(matrix, turned).clamp(min=0).pow(3), 1, eps=1e-30)
+    loadings = _times(matrix, turned)
+    if kept < rank:  # a theme that is some of the others less the rest has no factor, only negative loadings
+        loadings = torch.cat([loadings, -loadings.clamp(max=0).sum(1, True)], 1)
+    return normalize(loadings.clamp(min=0).pow(3), 1, eps=1e-30)
 
 
 def _evening(totals: np.matrix) -> sparse.dia_matrix:

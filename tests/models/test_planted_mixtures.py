@@ -1,0 +1,139 @@
+"""`GaussianMixture` on awkward tables whose clusters are known."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.stats import multivariate_normal
+from sklearn.datasets import load_iris
+
+import bbvi
+from bbvi.core.latent import Given
+from bbvi.models import GaussianMixture
+from bbvi.models.gmm.distributions import PrecisionNormal
+from bbvi.models.gmm.scales import steps_and_fences
+from bbvi.torch_state import scope, seeded
+from benchmarks import planted
+from tests.fixtures import make_run
+
+RANDOM = np.random.default_rng(0)
+LABELS = np.arange(300) % 3
+THREE = RANDOM.normal(size=(300, 2)) + 6 * np.array([[0, 0], [1, 0], [0, 1]])[LABELS]
+SUMMED = np.c_[THREE, THREE.sum(1)]
+
+
+def found(x, count, covariance="full", inference="cavi"):
+    return planted.our_clusters(x, count, covariance, inference=inference)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+@pytest.mark.parametrize("kind", planted.TABLES)
+def test_planted_clusters_are_found(kind, covariance):
+    for seed, inference in enumerate(["cavi", "svi", "em"]):
+        x, labels, count = planted.table(kind, seed, rows=900)
+        assert planted.agreement(labels, found(x, count, covariance, inference)) > 0.93
+
+
+@pytest.mark.parametrize("x", [SUMMED, THREE.round(), np.c_[THREE.round(), THREE.round().sum(1)]])
+def test_black_box_fits_the_same_model_of_awkward_columns(x):
+    exact, closed = (bbvi.fit(GaussianMixture(3), x, inference=i) for i in ("blackbox", "cavi"))
+    assert exact.reliable
+    assert exact.log_evidence == pytest.approx(closed.log_evidence, abs=0.3)
+    assert planted.agreement(LABELS, exact.predict(x)["cluster"].to_numpy(int)) > 0.95
+
+
+def test_a_redundant_column_is_reported_in_the_datas_units():
+    plain, summed = (bbvi.fit(GaussianMixture(3), x, inference="cavi").mean for x in (THREE, SUMMED))
+    order, lift = (
+        torch.cdist(plain["means"], summed["means"][:, :2]).argmin(1),
+        np.array([[1, 0, 1], [0, 1, 1]]),
+    )
+    np.testing.assert_allclose(summed["means"][order], plain["means"].numpy() @ lift, atol=0.01)
+    np.testing.assert_allclose(
+        summed["covariances"][order], lift.T @ plain["covariances"].numpy() @ lift, atol=0.1
+    )
+
+
+def test_the_density_is_in_the_datas_units_and_averages_over_each_rows_interval():
+    x = np.c_[THREE, THREE.sum(1) + 0.05 * RANDOM.normal(size=300)].round(2)
+    posterior = bbvi.fit(GaussianMixture(1), x, inference="em")
+    model, batch = posterior.model, posterior.data.whole()
+    assert model.learned["stretch"] is not None
+    with scope(torch.float64):
+        draw = {name: value[0] for name, value in posterior.approximation.sample(1, 0).items()}
+        total = float(model(Given(draw), batch).log_prob(batch["x"]).sum())
+    normal = multivariate_normal(posterior.mean["means"][0], posterior.mean["covariances"][0])
+    nodes = 0.01 / 12**0.5 * (2 * np.indices((2, 2, 2)).reshape(3, -1).T - 1)  # Gauss's rule, exact here
+    assert total == pytest.approx(normal.logpdf(x[:, None] + nodes).mean(1).sum(), abs=0.2)
+    assert total == pytest.approx(posterior.metrics["log_likelihood"], abs=1e-6)
+
+
+@pytest.mark.parametrize(("sd", "step"), [(1.2, 1), (0.6, 1), (2, 10), (1, 0.254)])
+def test_a_rounded_normal_is_one_cluster(sd, step):
+    x = step * np.random.default_rng(1).normal(3, sd, (1500, 1)).round()
+    fits = [bbvi.fit(GaussianMixture(k), x, inference="cavi") for k in (1, 2, 5, 8)]
+    assert np.argmax([fit.metrics["elbo_all_labellings"] for fit in fits]) == 0
+    assert float(fits[0].mean["covariances"]) == pytest.approx(x.var() + step**2 / 12, rel=0.01)
+    assert f"x1 ({step})" in " ".join(fits[0].data.table.notes)
+
+
+@given(st.integers(0, 10**6), st.floats(0.01, 100), st.floats(0.6, 20))
+@settings(max_examples=25)
+def test_a_step_is_seen_through_a_sentinel_imputed_means_and_roundoff(seed, step, sd):
+    random = np.random.default_rng(seed)
+    before = step * random.integers(50, size=600)
+    x = (before + step * random.normal(0, sd, 600).round()) - before
+    x[:10], x[10:30] = x.mean(), 1e9
+    steps, fence = steps_and_fences(torch.tensor(np.c_[x, random.normal(size=600)]))
+    assert steps.tolist() == [pytest.approx(step), 0]
+    assert fence[0, 0] < x.min() < x[30:].max() < fence[1, 0] < 1e9
+
+
+@pytest.mark.parametrize("sentinel", [9999, -9999999, 3.4e38])
+def test_a_sentinel_that_samples_miss_leaves_the_clusters_as_they_are(sentinel):
+    x = np.tile(THREE, (100, 1)) + 1e-3 * RANDOM.normal(size=(30_000, 2))
+    x[12_346, 0] = sentinel
+    posterior = bbvi.fit(GaussianMixture(4), x)
+    np.testing.assert_allclose(posterior.mean["covariances"][:3], [np.eye(2)] * 3, atol=0.35)
+    assert float(posterior.mean["means"][3, 0]) == pytest.approx(sentinel, rel=0.01)
+    assert f"x1 ({sentinel:g})" in " ".join(posterior.data.table.notes)
+
+
+def test_a_value_too_far_to_compute_with_is_named():
+    with pytest.raises(bbvi.InputError, match=r"x2 \(1e\+99\).*data.missing"):
+        bbvi.fit(GaussianMixture(), np.r_[THREE, [[0, 1e99]]])
+
+
+def test_tight_clusters_keep_their_width_beside_a_broad_one():
+    sds = np.array([1, 1e-4, 1e-4])
+    x = RANDOM.normal(size=(300, 2)) * sds[LABELS, None] + np.array([0, 5, 5.001])[LABELS, None]
+    variances = bbvi.fit(GaussianMixture(3, "diagonal"), x, inference="cavi").mean["variances"]
+    np.testing.assert_allclose(np.sort(variances.mean(1).sqrt()), np.sort(sds), rtol=0.2)
+
+
+def test_the_loose_bound_does_not_merge_two_species_of_iris():
+    x, species = load_iris(return_X_y=True)
+    assert planted.agreement(species, found(x, 3)) > 0.9
+
+
+@pytest.mark.parametrize("matrices", [1, 2])
+def test_rows_are_drawn_with_their_own_components_covariance(matrices, in_float64):
+    root = torch.tensor([[[1.0, 0], [2, 1]], [[2, 0], [-1, 3]]])[:matrices]
+    with seeded(0):
+        rows = PrecisionNormal(torch.eye(2), root).expand((200, 2)).sample((200,)).flatten(0, 1)
+    for k, covariance in enumerate((root @ root.mT).inverse().expand(2, 2, 2)):
+        np.testing.assert_allclose(rows[:, k].T.cov(), covariance, rtol=0.05)
+        np.testing.assert_allclose(rows[:, k].mean(0), torch.eye(2)[k], atol=0.05)
+
+
+def test_a_format_1_run_resumes_with_the_prior_that_it_had(tmp_path):
+    old = bbvi.load(shutil.copytree(Path(make_run.__file__).parent / "format_1", tmp_path / "run"))
+    resumed = bbvi.fit(GaussianMixture(2), make_run.DATA, resume=old.folder, report=False)
+    fresh = bbvi.fit(GaussianMixture(2), make_run.DATA, inference="cavi")
+    assert resumed.metrics["mean_field_elbo"] == pytest.approx(old.metrics["mean_field_elbo"], abs=1e-6)
+    torch.testing.assert_close(resumed.mean["covariances"], old.mean["covariances"])
+    assert not torch.allclose(fresh.mean["covariances"], old.mean["covariances"])
