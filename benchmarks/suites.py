@@ -15,6 +15,7 @@ SUITES = (
     "estimators",
     "mixtures",
     "topics",
+    "planted",
     "autoencoders",
     "scaling",
     "loading",
