@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from bbvi.core.approximation import Approximation
 from bbvi.core.conflict import conflicts
-from bbvi.core.crossing import Crossings
+from bbvi.core.crossing import check_factors
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.observations import check_clamping, check_parameters, observe, probabilities
@@ -23,11 +24,13 @@ from bbvi.core.singular import graph_of
 from bbvi.core.sites import Trace
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
+from bbvi.networks.modes import evaluating
 from bbvi.torch_state import CPU, seeded
 
 REMEDY = "Give each latent a prior whose support keeps the model valid, or a start with init=."
 SETTLED_DRAWS = 64  # from the posterior, for the checks after a fit
 PRIOR_DRAWS = 16
+ROUNDING = 1e-6  # by which a computed probability may leave [0, 1]
 
 
 def check_data(joint: Joint) -> None:
@@ -42,7 +45,7 @@ def check_data(joint: Joint) -> None:
             f"Row {row} has a missing cell. The model's rows depend on each other, so none can be left out."
         )
     if joint.trace.has_factor or joint.trace.has_local_factor:
-        _check_factors(joint)
+        check_factors(joint.model, joint.probe, joint.trace, len(data))
     whole = joint.probe.size == len(data)
     for batch in [joint.probe] if whole else data.chunks(joint.probe.size, sharded=False):
         found = joint.trace if whole else joint.traced(batch, {})
@@ -59,47 +62,52 @@ def check_data(joint: Joint) -> None:
             )
 
 
-def _check_factors(joint: Joint) -> None:
-    moving = joint.trace.differentiable
-    values = {
-        k: v.clone().requires_grad_(moving and v.is_floating_point()) for k, v in joint.trace.values.items()
-    }
-    with torch.enable_grad(), seeded(0), warnings.catch_warnings(), Crossings() as crossings:
-        warnings.simplefilter("ignore")
-        factors = scored(joint.model, joint.probe, values).factors
-    for name, value in factors:
-        if n := crossings.origin(value).crossed:
-            raise InputError(
-                f"In factor {name!r} a column of shape ({n}, 1) meets a vector of shape ({n},), which gives "
-                f"{n} × {n} terms in place of {n}. Drop the column's last axis with .squeeze(-1). If all "
-                "pairs are meant, write the vector as vector[None, :]."
-            )
-
-
 def review(joint: Joint, posterior: Approximation) -> list[str]:
     """After a fit: refuse a model that is invalid where it settled, and return advice on its priors."""
     with CPU:
         draws = posterior.sample(SETTLED_DRAWS, 0)
-    check_settled(joint, {name: value[0] for name, value in draws.items()})
-    return _unbounded_probabilities(joint) + conflicts(joint, draws)
+    first = {name: value[0].to(joint.data.device) for name, value in draws.items() if name in joint.sites}
+    point = {
+        name: value[joint.probe.rows] if joint.sites[name].local else value for name, value in first.items()
+    }
+    complete, point = point.keys() == joint.sites.keys(), joint.trace.values | point
+    with evaluating(joint.model):
+        _check_settled(joint, point, complete)
+        return _unbounded_probabilities(joint) + conflicts(joint, draws, point)
 
 
-def check_settled(joint: Joint, values: Values) -> None:
+def _check_settled(joint: Joint, point: Values, complete: bool) -> None:
     """At a posterior draw every parameter must be valid. Bernoulli(x) for logits=x is clamped, not NaN."""
     batch, observed = joint.probe, joint.model.observed
-    known = {k: v[batch.rows] if joint.sites[k].local else v for k, v in values.items() if k in joint.sites}
-    with torch.no_grad(), seeded(0):
-        run = scored(
-            joint.model, batch, joint.trace.values | {k: v.to(joint.data.device) for k, v in known.items()}
-        )
+    with torch.no_grad(), seeded(0), _Clamps() as clamps:
+        run = scored(joint.model, batch, point)
     for name, prior in run.priors.items():
         check_parameters(prior, f"At the fitted values, the prior of latent {name!r}", settled=True)
     check_parameters(run.output, "At the fitted values, what the model returns", settled=True)
-    if known.keys() == joint.sites.keys():
+    if clamps.cut:
+        raise InputError(
+            "At the fitted values, a distribution inside the model has probs outside [0, 1]. If they are "
+            "logits, pass them as logits=."
+        )
+    if complete:
         for name, prior in run.priors.items():
             check_clamping(prior, run.values[name], f"latent {name!r}")
         if run.output is not None:
             check_clamping(run.output, batch[observed], "an observation")  # type: ignore[index]
+
+
+class _Clamps(TorchFunctionMode):
+    """Sees torch clamp impossible probabilities, also in a distribution that only a factor uses."""
+
+    cut = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        floor = (kwargs or {}).get("min") if func is Tensor.clamp else None
+        if isinstance(floor, float) and floor == torch.finfo(args[0].dtype).eps and "max" in kwargs:
+            self.cut |= bool(((args[0] < -ROUNDING) | (args[0] > 1 + ROUNDING)).any())
+        return func(*args, **(kwargs or {}))
 
 
 def _unbounded_probabilities(joint: Joint) -> list[str]:

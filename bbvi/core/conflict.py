@@ -34,24 +34,23 @@ LEAST_PULL = 0.1  # the sd of the log prior over the draws, which is how many po
 DOUBLINGS = 30  # of the step along which a latent is let go, from one posterior sd
 
 
-def conflicts(joint: Joint, draws: Values) -> list[str]:
-    """Advice on each global latent whose prior the data contradicts. ``draws`` have equal weights."""
+def conflicts(joint: Joint, draws: Values, point: Values) -> list[str]:
+    """Advice on each global latent whose prior the data contradicts.
+
+    ``draws`` have equal weights, and ``point`` is the first of them on the rows of the joint's probe.
+    """
     model, sites, batch, own = joint.model, joint.sites, joint.probe, joint.model.own_priors()
-    tested = [
-        k
-        for k, site in sites.items()
-        if not (site.local or site.categories) and k in (sites if own is None else own)
-    ]
-    if not (tested and sites.keys() <= draws.keys()):
+    continuous = [name for name, site in sites.items() if not (site.local or site.categories)]
+    tested = [name for name in continuous if name in draws and (own is None or name in own)]
+    if not tested:
         return []
-    point = {
-        k: (draws[k][0][batch.rows] if sites[k].local else draws[k][0]).to(joint.data.device) for k in sites
-    }
+    # An encoder's draws lack the locals, and then the rest of the density cannot be asked.
+    complete = joint.trace.differentiable and sites.keys() <= draws.keys()
     advice = []
     with seeded(0), torch.no_grad():
         priors = scored(model, batch, point).priors
         for name in tested:
-            rest = partial(_rest, joint, point, name) if joint.trace.differentiable else None
+            rest = partial(_rest, joint, point, name) if complete else None
             if _contradicted(priors[name], draws[name].to(joint.data.device), rest, bool(joint.vectorised)):
                 advice.append(
                     f"The data conflicts with the prior of latent {name!r}, and the result is a compromise "

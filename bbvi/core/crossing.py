@@ -7,19 +7,63 @@ or if the square is ever used as a square: with another one, or in anything but 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from bbvi.core.operations import is_elementwise, name_of, tensors_in
+from bbvi.core.scored import scored
+from bbvi.core.sites import Trace
+from bbvi.data.dataset import Batch
+from bbvi.errors import InputError
+from bbvi.torch_state import scope, seeded
 
 SUMS = frozenset({"sum", "mean", "nansum", "nanmean"})
 RESHAPES = frozenset({"flatten", "reshape", "view", "squeeze", "contiguous", "to", "double", "as_tensor"})
 SCALINGS = frozenset({"add", "sub", "neg", "mul", "div"})
 BROADCASTS = frozenset({"broadcast_tensors", "binary_cross_entropy_with_logits", "mse_loss", "l1_loss"})
+
+
+def check_factors(model: Callable[..., Any], batch: Batch, start: Trace, rows: int) -> None:
+    """Refuse such a mistake in a factor. The batch stands for so many ``rows``."""
+    values = {
+        name: value.clone().requires_grad_(start.differentiable and value.is_floating_point())
+        for name, value in start.values.items()
+    }
+    with torch.enable_grad(), seeded(0), warnings.catch_warnings(), Crossings() as crossings:
+        warnings.simplefilter("ignore")
+        factors = scored(model, batch, values).factors
+    for name, value in factors:
+        if n := crossings.origin(value).crossed:
+            n = rows if n == batch.size else n
+            raise CrossingError(
+                f"In factor {name!r} a column of shape ({n}, 1) meets a vector of shape ({n},), which gives "
+                f"{n} × {n} terms in place of {n}. Drop the column's last axis with .squeeze(-1). If all "
+                "pairs are meant, write the vector as vector[None, :]."
+            )
+
+
+def check_sample(model: Callable[..., Any], sample: Batch, rows: int) -> None:
+    """The same on a few rows of a long table, whose square might not fit in memory."""
+    try:
+        with scope(torch.float64), seeded(0), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model(start := Trace(sample.size), sample)
+            if start.has_factor or start.has_local_factor:
+                check_factors(model, sample, start, rows)
+    except CrossingError:
+        raise
+    except Exception:  # it may need all its rows; a fault of its own is raised when it is fitted
+        pass
+
+
+class CrossingError(InputError):
+    """A column met a vector by mistake."""
 
 
 class Origin(NamedTuple):

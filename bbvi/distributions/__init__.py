@@ -8,6 +8,7 @@ from bbvi.distributions.half_student_t import HalfStudentT
 from bbvi.distributions.hidden_markov import HiddenMarkov, MarkovChain
 from bbvi.distributions.icar import ICAR, Graph
 from bbvi.distributions.random_walk import RandomWalk, SmoothWalk
+from bbvi.distributions.sine_basis import SineBasis
 from bbvi.distributions.truncated import Truncated
 from bbvi.distributions.zero_inflated import ZeroInflated
 
@@ -23,6 +24,7 @@ __all__ = [
     "MarkovChain",
     "Ordered",
     "RandomWalk",
+    "SineBasis",
     "SmoothWalk",
     "Truncated",
     "ZeroInflated",

@@ -32,7 +32,7 @@ KERNELS: dict[str, Callable[[Tensor], Tensor]] = {
 class GaussianProcess(Process, MultivariateNormal):
     """A random function's values: normal, with cov(f(a), f(b)) = scale²·k(|a − b| / length).
 
-    It takes memory in n², and time in n³.
+    It takes memory in n², and time in n³; `SineBasis` approximates it in linear time.
 
     Args:
         inputs: The n times or places: (n,), or (n, d).
@@ -104,4 +104,4 @@ class GaussianProcess(Process, MultivariateNormal):
 def _check_room(inputs: Tensor) -> None:
     needed = len(inputs) * (MATRICES * len(inputs) + inputs.numel()) * inputs.element_size()
     if needed > 2**27:  # less is always there, and asking takes time
-        memory.require(needed, f"A GaussianProcess at {len(inputs):,} inputs", "Use a walk or an ICAR.")
+        memory.require(needed, f"A GaussianProcess at {len(inputs):,} inputs", "Use a SineBasis.")

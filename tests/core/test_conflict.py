@@ -65,3 +65,10 @@ def test_one_coefficient_of_several_can_conflict():
         return Normal(batch["x"] @ latent("coef", Normal(torch.zeros(4), 1.0)), latent("sd", HalfCauchy(1.0)))
 
     assert named(bbvi.fit(model, {"x": x, "y": 80 * x[:, 2] + NOISE}, observed="y")) == ["coef"]
+
+
+def test_a_conflict_is_named_under_an_encoder_too():
+    def model(latent, batch):
+        return Normal(latent("mean", Normal(0.0, 0.2)) + latent.local("own", Normal(0.0, 1.0)), 1.0)
+
+    assert named(bbvi.fit(model, {"y": 5 + NOISE}, observed="y", family="encoder")) == ["mean"]

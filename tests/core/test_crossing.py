@@ -51,11 +51,11 @@ def test_mistakes_are_told_from_pairwise_terms(term, n):
     assert bool(crossings.origin(value).crossed) == bool(n)
 
 
-@pytest.mark.parametrize("kind", ["factor", "local_factor"])
-def test_a_fit_refuses_it_and_names_the_factor(kind):
+@pytest.mark.parametrize(("kind", "rows"), [("factor", 5), ("local_factor", 5), ("factor", 10**6)])
+def test_a_fit_refuses_it_and_names_the_factor(kind, rows):
     def model(latent, batch):
         terms = Normal(latent("a", Normal(0.0, 1.0)) * batch["x"], 1.0).log_prob(batch["y"])
         getattr(latent, kind)("fit", terms.sum(-1))
 
-    with pytest.raises(bbvi.InputError, match=r"factor 'fit'.*\(5, 1\).*\(5,\)"):
-        bbvi.fit(model, {"x": np.arange(5.0)[:, None], "y": np.arange(5.0)})
+    with pytest.raises(bbvi.InputError, match=rf"factor 'fit'.*\({rows}, 1\).*\({rows},\)"):
+        bbvi.fit(model, {"x": np.ones((rows, 1)), "y": np.ones(rows)})

@@ -70,6 +70,15 @@ def test_a_logit_given_as_a_probability_in_a_prior_is_refused(prior):
         bbvi.fit(model, {"x": x, "y": 1.0 * (x > 0)}, observed="y")
 
 
+def test_a_logit_given_as_a_probability_inside_a_factor_is_refused():
+    def model(latent, batch):
+        latent.factor("y", Bernoulli(0.5 + z(latent) * batch["x"]).log_prob(batch["y"]))
+
+    x = np.linspace(-4, 4, 40)
+    with pytest.raises(ValueError, match=r"inside the model.*logits="):
+        bbvi.fit(model, {"x": x, "y": 1.0 * (x > 0)})
+
+
 @pytest.mark.parametrize(("prior", "warned"), [(Normal(0.5, 3.0), True), (Normal(0.5, 0.1), False)])
 def test_a_logit_that_settles_inside_the_unit_interval_is_pointed_out(prior, warned):
     def model(latent, batch):

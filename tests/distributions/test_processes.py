@@ -9,7 +9,16 @@ from scipy import linalg, stats
 from torch.distributions import HalfNormal, Normal
 
 import bbvi
-from bbvi.distributions import ICAR, AutoRegressive, GaussianProcess, Graph, RandomWalk, SmoothWalk, icar
+from bbvi.distributions import (
+    ICAR,
+    AutoRegressive,
+    GaussianProcess,
+    Graph,
+    RandomWalk,
+    SineBasis,
+    SmoothWalk,
+    icar,
+)
 from bbvi.torch_state import seeded
 
 pytestmark = pytest.mark.usefixtures("in_float64")
@@ -155,6 +164,23 @@ def test_each_axis_of_a_gaussian_process_can_have_its_own_length():
     assert covariance[0, 1].item() == pytest.approx(np.exp(-5))
     slopes = torch.autograd.grad(covariance.sum(), length)[0]
     assert slopes.tolist() == pytest.approx(2 * np.exp(-5) * np.array([9 / 5, 4 / 5]))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size"), [("squared_exponential", 7), ("matern52", 25), ("matern32", 60), ("exponential", 900)]
+)
+@pytest.mark.parametrize("axes", [1, 2])
+def test_a_sine_basis_has_the_gaussian_processs_covariance(kernel, size, axes):
+    inputs, length = (
+        torch.tensor([[0.0, 1.0], [0.7, 0.0], [2.0, 3.0]])[:, :axes],
+        torch.tensor([1.0, 2.0])[:axes],
+    )
+    basis = SineBasis(-2 * length, inputs.amax(0) + 2 * length, size)
+    root = basis(inputs) * basis.prior(3.0, length, kernel).scale
+    exact = GaussianProcess(inputs, 3.0, length, kernel).covariance_matrix
+    torch.testing.assert_close(root @ root.T / 9, exact / 9, atol=0.04, rtol=0)
+    with pytest.raises(bbvi.InputError, match="inside"):
+        basis(inputs + 9)
 
 
 @given(pairs=st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), max_size=9))

@@ -55,3 +55,16 @@ def test_a_factor_can_skip_the_gaps_of_what_it_scores():
         latent.factor("x", Normal(latent("mean", Normal(0.0, 1.0)), 1.0).log_prob(batch["x"]).nansum())
 
     assert bbvi.fit(model, {"x": X}).mean["mean"].item() == pytest.approx(2.5 / 5, abs=1e-3)
+
+
+def test_trying_the_gaps_leaves_a_networks_running_statistics_alone():
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(1, affine=False)
+
+        def forward(self, latent, batch):
+            return Normal(latent("slope", Normal(0.0, 1.0)) * self.norm(batch["x"][:, None])[:, 0], 1.0)
+
+    module = bbvi.ELBOModule(Network(), DATA, observed="y")
+    assert all(buffer.isfinite().all() for buffer in module.model.buffers())

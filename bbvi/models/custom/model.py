@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from bbvi.core.approximation import Approximation
+from bbvi.core.crossing import check_sample
 from bbvi.core.latent import Latent, Values
 from bbvi.core.model import Model
 from bbvi.core.presenter import Scene
@@ -30,6 +31,8 @@ from bbvi.models.custom.rows import rows_of, scenes
 from bbvi.models.custom.transfer import Transfer, survey
 from bbvi.models.levels import Coder
 from bbvi.models.scoring import UNLIKE_DRAWS, by_row, evaluating
+
+LONG, SAMPLED = 4096, 211  # a longer table is first tried on so many rows, an unlikely size for another axis
 
 
 class Custom(Model):
@@ -68,6 +71,10 @@ class Custom(Model):
             raise InputError("The data has no rows.")
         read: dict[str, None] = {}
         first = next(table.chunks())
+        if len(table) > LONG:
+            few = first.take(np.flatnonzero(self.usable(first))[:SAMPLED])
+            with evaluating(self):
+                check_sample(self, _Reading(few, {}), len(table))
         complete = np.flatnonzero(self.usable(first))
         # A gap may break the model, and so may too few rows. A fault of its own is raised when it is fitted.
         for rows in (first.take(complete), table) if 0 < len(complete) < len(table) else (table,):
@@ -80,11 +87,13 @@ class Custom(Model):
         columns = [name for name in named if name not in table.constants] or list(table.columns)[:1]
         constants = {name: table.constants[name] for name in read if name in table.constants}
         sample = _Reading(table if len(rows) == len(table) else first, {})
+        with evaluating(self):  # a NaN must not reach a network's running statistics
+            gaps = columns_with_own_gaps(self, self.observed, sample, [*columns, *constants])
         used = replace(table.select(columns), constants=constants)
         return {
             "columns": columns,
             "levels": used.levels,
-            "gaps": columns_with_own_gaps(self, self.observed, sample, [*columns, *constants]),
+            "gaps": gaps,
             "reads_observed": self.observed in read,
             "locals": handle.locals,
             "recorded": handle.recorded,
