@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -48,16 +48,19 @@ def _by_number(first: Any, second: Any, *others: Any) -> bool:
 def _ways(
     kernel: OpOverload, args: list[Any], kwargs: dict[str, Any], results: list[Any]
 ) -> Iterator[Callable[[], Any]]:
-    name = kernel.overloadpacket.__name__
-    bound = [
-        getattr(space, name) for space in BINDINGS if kernel.namespace == "aten" and hasattr(space, name)
-    ]
+    bound = _bindings(kernel)
     if results and all(result is not None for result in results):
         out = results[0] if len(results) == 1 else tuple(results)
         yield from (partial(function, *args, **kwargs, out=out) for function in bound)
     for function in (*bound, kernel):
         call = partial(function, *args, **kwargs)
         yield partial(_copy, results, call) if results else call
+
+
+@cache
+def _bindings(kernel: OpOverload) -> list[Callable[..., Any]]:
+    name = kernel.overloadpacket.__name__
+    return [getattr(space, name) for space in BINDINGS if kernel.namespace == "aten" and hasattr(space, name)]
 
 
 def _copy(results: list[Tensor | None], call: Callable[[], Any]) -> None:
