@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from bbvi import objectives
+from bbvi.auto import sizing
+from bbvi.auto.modes import fitted
 from bbvi.auto.problem import Problem
+from bbvi.auto.shares import Shares
 from bbvi.core.approximation import Pool
 from bbvi.core.checks import failure, review
 from bbvi.core.joint import Joint
@@ -13,15 +18,18 @@ from bbvi.core.layout import Layout
 from bbvi.core.result import Result
 from bbvi.core.target import Target
 from bbvi.data.dataset import Dataset
+from bbvi.diagnostics.pooling import masses, pooled
 from bbvi.diagnostics.verdict import Diagnosis, Examiner
 from bbvi.errors import InputError
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian
 from bbvi.families.refinement import Adjusted
+from bbvi.objectives.estimator import Estimator
 from bbvi.settings import Settings
-from bbvi.torch_state import CPU
+from bbvi.torch_state import CPU, derived_seed, generator
 
 ENDLESS = 1e60
+FINISHED = 0.01  # nats left to gain at a lesser mode
 NARROWER = ("mean_field", "low_rank")  # than the Gaussian that natural steps fit on the way to them
 HELD_OUT_DRAWS, HELD_OUT_ROWS = 200, 2048
 NARROW = "so its intervals are too narrow. Use family=auto."
@@ -47,7 +55,20 @@ def examiner(problem: Problem) -> Examiner:
         target = Target(joint, problem.data, summable, problem.settings.batch_size)
     logits = {site.name: family.logits[site.name].detach() for site in target.discrete}
     smooth = joint.trace.differentiable and not (problem.estimator.scored and joint.trace.watch.may_jump)
+    target = Shares.from_tensors(problem.guide.modes.values).of(target, 0)
     return Examiner(target, Family(family.continuous, logits), problem.settings.seed, smooth=smooth)
+
+
+def _other_modes(problem: Problem, shares: Shares, correct: bool) -> Iterator[Diagnosis]:
+    """Each one's Gaussian, finished and checked on its share of the posterior."""
+    for k, frame in enumerate(shares.frames[1:], 1):
+        estimator, seed = (
+            Estimator(shares.of(problem.estimator.target, k)),
+            derived_seed(problem.settings.seed, k),
+        )
+        noise = Family(frame, {}).fixed_noise(sizing.many_draws(estimator, frame.structure), generator(seed))
+        family = Family(fitted(estimator, frame, noise, FINISHED)[0], {})
+        yield Examiner(estimator.target, family, seed, smooth=True).diagnose(correct=correct)
 
 
 def cause_of_failure(problem: Problem) -> InputError:
@@ -73,7 +94,13 @@ def check_proper(layout: Layout, frame: Gaussian) -> None:
 
 
 def outcome(problem: Problem, converged: bool, *, correct: bool) -> Result:
-    diagnosis = problem.diagnosis or examiner(problem).diagnose(correct=correct)
+    shares = Shares.from_tensors(problem.guide.modes.values)
+    modes = [
+        problem.diagnosis or examiner(problem).diagnose(correct=correct),
+        *_other_modes(problem, shares, correct),
+    ]
+    diagnosis = pooled(modes)
+    on_modes = shares.advice(problem.estimator.target.layout, masses(modes).tolist())
     settings, held_out = problem.settings, problem.held_out
     target, importance, pool = problem.estimator.target, diagnosis.importance, diagnosis.pool
     if target.data.device != CPU:  # a finished model moves to the CPU, away from its rows
@@ -83,6 +110,7 @@ def outcome(problem: Problem, converged: bool, *, correct: bool) -> Result:
         "correction": diagnosis.correction,
         "batch_size": target.batch_size,
         "effective_draws": diagnosis.effective_draws,
+        "modes": sorted(masses(modes).tolist(), reverse=True),
     }
     if held_out is not None:
         metrics["held_out_log_likelihood"] = predictive_log_likelihood(target.joint, pool, held_out)
@@ -93,8 +121,8 @@ def outcome(problem: Problem, converged: bool, *, correct: bool) -> Result:
         importance.elbo_se,
         diagnosis.log_evidence,
         importance.khat,
-        diagnosis.reliable,
-        _advice(diagnosis, settings, converged) + on_priors,
+        diagnosis.reliable and shares.complete,
+        _advice(diagnosis, settings, converged) + on_modes + on_priors,
         metrics,
     )
 

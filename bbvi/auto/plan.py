@@ -9,9 +9,11 @@ import torch
 
 from bbvi.auto import sizing
 from bbvi.auto.descent import Descent
+from bbvi.auto.modes import Search
 from bbvi.auto.outcome import NARROWER, asked_family, check_proper, examiner
 from bbvi.auto.problem import Ending, Problem
 from bbvi.auto.recentring import recentre
+from bbvi.auto.shares import Shares
 from bbvi.auto.stage import Action, Stage
 from bbvi.auto.starts import candidates
 from bbvi.core.target import Request
@@ -30,7 +32,7 @@ from bbvi.updates.race import Race
 
 ROUGH, FINE = 0.3, 0.01  # tolerances, in nats
 REPEATS = 12
-RACE_STEPS, RACE_TOLERANCE = 25, 1.0
+RACE_STEPS, RACE_TOLERANCE, RACE_BUDGET = 25, 1.0, 10.0  # the budget is in nominal seconds
 START_SHARE = 4  # finding a start for another kind of step takes at most one in so many of a capped run's
 JUMP_DRAWS = 4096
 FLOW_STEPS = 1500  # that `auto` gives a flow
@@ -43,7 +45,10 @@ def begin(problem: Problem) -> list[Stage]:
         problem.choice = "structured" if shape.blocks else "full_rank"
     plan = stages(problem, shape)
     rows, few = getattr(plan[0], "rows", 0), _draws(problem, shape)[0]
-    problem.starts = candidates(problem.on_subset(rows), shape, problem.settings.seed, problem.start)
+    estimator, settings = problem.on_subset(rows), problem.settings
+    affordable = settings.effort * RACE_BUDGET / (RACE_STEPS * estimator.target.cost(few))
+    problem.starts = candidates(estimator, shape, settings.seed, problem.start, alone=_searches(problem))
+    problem.starts = problem.starts[: max(1, int(affordable))]
     problem.guide.family = problem.starts[0]
     problem.guide.hold_coordinates(problem.joint)
     other = problem.batched or problem.settings.objective != "elbo"
@@ -73,7 +78,8 @@ def stages(problem: Problem, shape: Structure) -> list[Stage]:
     else:
         fine = Naturally(40 if shape.blocks else 200, many, FINE * _slack(problem), repeats=REPEATS)
         around = [_optimised(problem, few, ROUGH), fine, _optimised(problem, many)]
-        plan = [*_rough(problem, few), *(around if target.parameters else [fine]), *jumps]
+        search = [Searching(draws=few, tolerance=ROUGH * _slack(problem))] if _searches(problem) else []
+        plan = [*_rough(problem, few), *search, *(around if target.parameters else [fine]), *jumps]
         if refinement != "adjusted":
             last = Descent() if REFINEMENTS[refinement].overfits else _optimised(problem, many)
             plan.append(replace(last, family=refinement))
@@ -86,6 +92,13 @@ def stages(problem: Problem, shape: Structure) -> list[Stage]:
 def corrects(problem: Problem) -> bool:
     """Whether the draws are held to the posterior. The user's objective may aim elsewhere."""
     return not (problem.guided or callable(problem.settings.objective) or problem.loop.total_rows)
+
+
+def _searches(problem: Problem) -> bool:
+    """Scouts follow exact gradients of one fixed density, from a mode that natural steps have found."""
+    target = problem.estimator.target
+    fixed = not (problem.estimator.noisy or target.parameters or problem.descends or problem.batched)
+    return fixed and target.layout.size > 0 and problem.settings.objective == "elbo" and problem.model.scouted
 
 
 def _draws(problem: Problem, shape: Structure) -> tuple[int, int]:
@@ -241,6 +254,32 @@ class Recentre(Action, kind="recentre"):
 
 
 @dataclass(frozen=True)
+class Searching(Action, kind="search"):
+    """Moves q to the best mode that it finds, and leaves the others in the guide."""
+
+    draws: int = 0
+    tolerance: float = 0.0
+
+    def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
+        guide, settings, estimator = problem.guide, problem.settings, problem.estimator
+        noise = guide.family.fixed_noise(self.draws, generator(settings.seed, self.draws, 0))
+        scouted = problem.on_subset(min(sizing.subsets(estimator.target), default=0)).target
+        search = Search(estimator, scouted, noise, self.tolerance, settings.effort, settings.seed)
+        modes = search.run(first := guide.family.frame)
+        if modes and modes[0].frame is not first:
+            guide.family = Family(modes[0].frame, {})
+        several = modes if len(modes) > 1 else []
+        copied = [name for name in problem.joint.sites if any(name in mode.copies for mode in modes)]
+        shares = Shares([m.frame for m in several], [m.elbo for m in several], copied, search.complete)
+        guide.modes.hold(shares.tensors())
+        if (
+            modes and modes[0] in search.found and not several and problem.joint.pulls
+        ):  # they were measured at the old mode
+            return [Recentre(), *_rough(problem, self.draws)[-2:], *rest]
+        return rest
+
+
+@dataclass(frozen=True)
 class Jumps(Action, kind="jumps"):
     """Starts again, with the score function for each latent along which the density jumps."""
 
@@ -251,6 +290,7 @@ class Jumps(Action, kind="jumps"):
             return rest
         problem.use(estimator_for(problem.joint, problem.settings, scored))
         problem.descends |= problem.batched
+        problem.guide.modes.hold({})
         return stages(problem, family.frame.structure)
 
 

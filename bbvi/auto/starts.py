@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributions import MixtureSameFamily
 
 from bbvi.core.checks import failure
-from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.sites import Trace
 from bbvi.core.target import Request, Target
@@ -30,8 +29,13 @@ MOST_RACED = 10
 RESCUES = 40
 
 
-def candidates(estimator: Estimator, structure: Structure, seed: int, given: Values | None) -> list[Family]:
-    """A narrow q at each of the model's starts, or at the one ``given``; the best first."""
+def candidates(
+    estimator: Estimator, structure: Structure, seed: int, given: Values | None, *, alone: bool = False
+) -> list[Family]:
+    """A narrow q at each of the model's starts, or at the one ``given``; the best first.
+
+    A model with no starts of its own gets a few guesses, or one ``alone`` if scouts will try the rest.
+    """
     target, random = estimator.target, generator(seed, 0)
     joint, layout = target.joint, target.layout
     batch = joint.probe
@@ -46,17 +50,19 @@ def candidates(estimator: Estimator, structure: Structure, seed: int, given: Val
         spread = layout.pack(default.spread, 1.0)
         shake = jitter * spread.clamp(max=widest) * torch.randn(layout.size, generator=random)
         frame = Gaussian.diagonal(layout.pack(trace.start) + shake, spread.clamp(max=1.0), structure)
-        return _narrow_enough(target, Family(frame, _first_logits(target, trace)), random)
+        return narrow_enough(target, Family(frame, _first_logits(target, trace)), random)
 
     starts = [at(trace) for trace in traces]
     if not traces:
-        components = _components(target, default)
-        placed = [at(trace) for trace in _on_the_data(joint, batch, components, random)]
+        placed = [at(trace) for trace in on_the_data(target, batch, random)]
         starts = sorted(placed, key=lambda start: -start[0])[:PLACINGS]
-        symmetric = components or _is_symmetric(target, default)
+        symmetric = _components(target) or _is_symmetric(target, default)
         starts += (
-            [at(default, *shake) for shake in SHAKES[: 1 if starts else None]] if symmetric else [at(default)]
+            [at(default, *shake) for shake in SHAKES[: 1 if starts or alone else None]]
+            if symmetric
+            else [at(default)]
         )
+        starts = [max(starts, key=lambda start: start[0])] if alone else starts
     for attempt in range(RESCUES):
         if starts := [start for start in starts if start[0] > -math.inf]:
             break
@@ -68,15 +74,16 @@ def candidates(estimator: Estimator, structure: Structure, seed: int, given: Val
     return [family for _, family in sorted(starts, key=lambda start: -start[0])[:MOST_RACED]]
 
 
-def _components(target: Target, start: Trace) -> int:
+def _components(target: Target) -> int:
     """How many, if the model is a mixture."""
-    if isinstance(start.output, MixtureSameFamily):
-        return start.output.mixture_distribution.param_shape[-1]
+    if isinstance(output := target.joint.trace.output, MixtureSameFamily):
+        return output.mixture_distribution.param_shape[-1]
     return target.summed[0].categories if target.summed else 0
 
 
-def _on_the_data(joint: Joint, batch: Batch, components: int, random: torch.Generator) -> Iterator[Trace]:
+def on_the_data(target: Target, batch: Batch, random: torch.Generator) -> Iterator[Trace]:
     """Starts in which a latent with an entry for each component sits on observations that lie far apart."""
+    joint, components = target.joint, _components(target)
     observed = batch.get(joint.model.observed or "")
     if not components or observed is None:
         return
@@ -124,7 +131,7 @@ def _is_symmetric(target: Target, start: Trace) -> bool:
     return not flat and any((vector == vector[0]).all() for vector in vectors)
 
 
-def _narrow_enough(target: Target, family: Family, random: torch.Generator) -> tuple[float, Family]:
+def narrow_enough(target: Target, family: Family, random: torch.Generator) -> tuple[float, Family]:
     """The ELBO of the best of a few widths, up to a constant, and the family of that width."""
     frame, widths = family.frame, torch.tensor(WIDTHS)
     draws = family.draw(family.noise(2, random))

@@ -38,6 +38,11 @@ class GenerativeModel(nn.Module):
         return None
 
     @property
+    def scouted(self) -> bool:
+        """Whether a fit looks for other modes. There is no need if it has one, or `starts` covers them."""
+        return self.log_labellings is None
+
+    @property
     def log_labellings(self) -> float | None:
         """The log of the number of equivalent modes, of which a fit covers one."""
         return None

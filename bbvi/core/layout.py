@@ -48,6 +48,10 @@ class Layout:
                 inputs[site.name] = part.reshape((*values.shape[:-1], *site.shape))
         return inputs
 
+    def names(self, chosen: Tensor) -> list[str]:
+        """The latents that have a coordinate among those chosen."""
+        return [name for name, part in self.unpack(*self.split(chosen[None])).items() if part.any()]
+
     def pack(self, inputs: Values, default: float = 0.0) -> Tensor:
         """One point from its latents' inputs; those that are absent are filled with ``default``."""
         point = torch.full((1, self.size), default, dtype=torch.get_default_dtype())

@@ -108,6 +108,21 @@ class Gaussian:
         head = torch.linalg.solve(self.scale, noise[:, : len(self.scale)] - tail @ self.coupling, left=False)
         return -torch.cat([head, tail], 1)
 
+    def noise_of(self, points: Tensor) -> Tensor:
+        """The noise that gives these points: T⁻¹(u − loc)."""
+        head, tail = (points - self.loc).tensor_split([len(self.scale)], 1)
+        head = torch.linalg.solve(self.scale.T, head, left=False)
+        rest = torch.cat([head, tail - head @ self.coupling.T], 1)
+        return torch.cat([head, self._by_block(rest, lambda block, run: _product(_inverse(block), run))], 1)
+
+    def sd(self) -> Tensor:
+        """Of each coordinate."""
+        own = [
+            self.loc.new_zeros(len(self.scale)),
+            *(block.square().sum(-1).flatten() for block in self.blocks),
+        ]
+        return (torch.cat([self.scale, self.coupling]).square().sum(1) + torch.cat(own)).sqrt()
+
     def after(self, inner: Gaussian) -> Gaussian:
         """The Gaussian that applies ``inner``'s map to the noise first, then this one's."""
         columns = self.times(torch.cat([inner.scale, inner.coupling]).T).T

@@ -43,6 +43,7 @@ class Guide(nn.Module):
         adjusted, mean_field, low_rank, flow: at most one `Refinement`, whose frame that Gaussian is.
         logits: a categorical factor for each element of the discrete latents among them.
         pulls: how the latents of a hierarchy are re-centred, which fixes that vector's coordinates.
+        modes: a rough Gaussian for each of the posterior's modes, if it has several; the first is q's.
         encoder: a network from each row to its locals.
         custom: the user's own guide.
         factors: the natural parameters of a conjugate model's factors.
@@ -55,7 +56,7 @@ class Guide(nn.Module):
         super().__init__()
         self.settings = settings
         self.register_buffer("converged", torch.tensor(False))
-        self.gaussian, self.logits, self.pulls, self.factors = (Tensors() for _ in range(4))
+        self.gaussian, self.logits, self.pulls, self.modes, self.factors = (Tensors() for _ in range(5))
         self.custom: Callable[..., Any] | None = settings.guide
         self.reached: nn.Module | None = None  # weights that it names but does not hold
         self.auxiliary: nn.Module | None = None  # those of the user's objective

@@ -52,7 +52,7 @@ def _ways(
     if results and all(result is not None for result in results):
         out = results[0] if len(results) == 1 else tuple(results)
         yield from (partial(function, *args, **kwargs, out=out) for function in bound)
-    for function in (*bound, kernel):
+    for function in [*bound, kernel.__call__]:
         call = partial(function, *args, **kwargs)
         yield partial(_copy, results, call) if results else call
 

@@ -126,6 +126,12 @@ class GLM(RegressionPresenter, Model):
             )
         self.chosen_priors = {*scales, *(name for name in learned["latents"] if priors.claim(name))}
 
+    @property
+    def scouted(self) -> bool:
+        """Log-concave likelihoods have one mode under priors that give way to the data."""
+        concave = self.likelihood.built_in and self.likelihood.name != "student_t"
+        return not concave or len(self.predictors) > 1 or bool(self.own_priors())
+
     def own_priors(self) -> set[str]:
         """The latents whose priors the user chose."""
         given = (

@@ -1,0 +1,71 @@
+"""Recognising a plain regression, whose posterior has one mode unless its prior and its data conflict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as dist
+from torch.distributions.transforms import identity_transform
+
+from bbvi.core.bijections import bijection, elementary
+from bbvi.core.centring import placement
+from bbvi.core.latent import Values
+from bbvi.core.target import Target
+from bbvi.distributions import Flat
+from bbvi.families.gaussian import Gaussian
+
+CONFLICT = 3.0  # sds between a coefficient's prior and what the data alone says of it
+LEAST_SAY = 0.03  # the data's share of a coefficient's precision: a rough fit cannot measure less
+
+# The predictor in which each likelihood is log-concave, and its other parameter.
+PREDICTORS: dict[type, Callable[[Any], tuple[Tensor, Tensor]]] = {
+    dist.Normal: lambda d: (d.loc, d.scale),
+    dist.LogNormal: lambda d: (d.loc, d.scale),
+    dist.Bernoulli: lambda d: (d.logits, torch.ones(())),
+    dist.Binomial: lambda d: (d.logits, d.total_count),
+    dist.Categorical: lambda d: (d.logits - d.logits[..., :1], torch.ones(())),
+    dist.Poisson: lambda d: (d.rate.log(), torch.ones(())),
+    dist.NegativeBinomial: lambda d: (d.logits + d.total_count.log(), d.total_count),
+    dist.Gamma: lambda d: (d.mean.log(), d.concentration),
+}
+
+
+@torch.no_grad()
+def is_plain_regression(target: Target, frame: Gaussian, random: torch.Generator) -> bool:
+    """Whether the predictor is linear in the unbounded latents, and one bounded one at most is the noise."""
+    layout, joint, trace = target.layout, target.joint, target.joint.trace
+    predictor = PREDICTORS.get(type(elementary(trace.output)))
+    dependent = any(site.local or site.recentred or site.categories for site in joint.sites.values())
+    if predictor is None or dependent or trace.has_factor or trace.has_local_factor:
+        return False
+    maps = {name: bijection(prior) for name, prior in trace.priors.items()}
+    bounded = {name for name, transform in maps.items() if transform is not identity_transform}
+    mean, sd = (_by_latent(target, vector) for vector in (frame.loc, frame.sd()))
+    if sum(joint.sites[name].size for name in bounded) > 1 or not all(
+        _agrees(trace.priors[name], mean[name], sd[name]) for name in maps.keys() - bounded
+    ):
+        return False
+
+    def at(coefficients: float, noise: float) -> tuple[Tensor, Tensor]:
+        values = {k: maps[k](mean[k] + (noise if k in bounded else coefficients) * step[k]) for k in maps}
+        return predictor(elementary(joint.run({}, joint.probe, {}, values)[1]))
+
+    step = _by_latent(target, 5 * frame.sd() * torch.randn(layout.size, generator=random))
+    (low, spread), (high, same_spread), (middle, _) = at(-1, 0), at(1, 0), at(0, 1)
+    curve = (low + high - 2 * middle).abs().max()
+    return bool(curve <= 1e-6 * (high - low).abs().max()) and torch.equal(spread, same_spread)
+
+
+def _by_latent(target: Target, vector: Tensor) -> Values:
+    return {k: v[0] for k, v in target.layout.unpack(*target.layout.split(vector[None])).items()}
+
+
+def _agrees(prior: dist.Distribution, mean: Tensor, sd: Tensor) -> bool:
+    """In a conflict there may be one mode by the data, and another by the prior that calls the data noise."""
+    if (place := placement(prior)) is None or place.joint:
+        return isinstance(elementary(prior), Flat)
+    say = (1 - (sd / place.scale).square()).clamp(min=LEAST_SAY)
+    return bool(((mean - place.loc).abs() < CONFLICT * place.scale * say.sqrt()).all())
