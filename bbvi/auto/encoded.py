@@ -108,7 +108,7 @@ class Encoded(Pool):
 
     def known(self, index: int) -> Values:
         """One draw of the globals."""
-        return {name: value[index] for name, value in self.draws.items() if not self.sites[name].local}
+        return {name: self.draws[name][index] for name, site in self.sites.items() if not site.local}
 
     def infer(self, data: Dataset, draws: int | None = None, *, summing: bool = True) -> Iterator[Inferred]:
         """Consecutive runs of the rows. Under an encoder, a row's result is the same in any file."""

@@ -188,9 +188,8 @@ def _outcomes(distribution: Any, rows: int, quantile: Tensor | None) -> Values:
                 return found
         with suppress(*LACKING):
             return found | {"sample": distribution.icdf(quantile)}
-    with suppress(*LACKING):
-        found["sample"] = sample(distribution).to(torch.get_default_dtype())
-    return found
+    drawn = outcome(distribution, "sample", rows)
+    return found if drawn is None else found | {"sample": drawn}
 
 
 def _quantile(ordered: np.ndarray, share: float) -> np.ndarray:

@@ -19,12 +19,13 @@ from bbvi.models.predictive import each_draw, outcome
 OBSERVATIONS = "<observations>"
 
 
-def draw_prior(model: Model, batch: Batch, count: int) -> tuple[Values, Tensor | None]:
-    """The latents with what the model records, and the observations if they can be sampled; in data units."""
+def draw_prior(model: Model, batch: Batch, count: int, observe: bool = True) -> tuple[Values, Tensor | None]:
+    """The latents with what the model records, and the observations if wanted and possible; in data units."""
 
     def one(_: Tensor) -> Values:
         handle = Named(_Prior({}, batch.size))
-        observations = outcome(model.response(handle, batch), "sample", batch.size)
+        response = model.response(handle, batch)
+        observations = outcome(response, "sample", batch.size) if observe else None
         return handle.values | ({} if observations is None else {OBSERVATIONS: observations})
 
     draws = each_draw(one, torch.arange(count))

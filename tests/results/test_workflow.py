@@ -75,6 +75,17 @@ def test_derived_quantities_appear_wherever_latents_do(posterior):
     assert posterior.to_arviz().posterior["line"].sel(site="a", dose=1.5).dims == ("chain", "draw")
 
 
+def test_a_fit_with_an_encoder_records_too():
+    def noisy(latent, batch):
+        mu = latent("mu", Normal(0.0, 5.0))
+        latent.record("twice", 2 * mu)
+        return Normal(latent.local("z", Normal(mu, 1.0)), 1.0)
+
+    posterior = bbvi.fit(noisy, TABLE, observed="y", family="encoder", max_steps=5)
+    assert posterior.mean["twice"] == 2 * posterior.mean["mu"]
+    assert posterior.score({"y": [0.0]}).isfinite().all()
+
+
 def test_a_resumed_run_keeps_its_labels(run):
     assert bbvi.fit(sites, TABLE, observed="y", resume=run[1]).coords["dose"] == [0, 1.5]
 

@@ -237,10 +237,11 @@ class _Groups:
         """With observations simulated from it, if the file has real ones to hold them against."""
         if _abridged(self.model) or any(parameter.requires_grad for parameter in self.model.parameters()):
             raise UnavailableError("the latents are too large, or the model has weights, which have no prior")
+        observe = OBSERVED in self.variables
         cells = sum(value[0].numel() for value in draws.values()) + len(data) * _width(self.model, data)
-        latents, observations = draw_prior(self.model, data.whole(), _affordable(PRIOR_DRAWS, cells))
+        latents, observations = draw_prior(self.model, data.whole(), _affordable(PRIOR_DRAWS, cells), observe)
         self.add_draws({k: v for k, v in latents.items() if k in self.variables["posterior"]}, "prior")
-        if observations is not None and OBSERVED in self.variables:
+        if observations is not None:
             self._add_simulated("prior_predictive", observations)
 
     def add_log_likelihood(self, draws: Values, data: Dataset | None) -> None:
