@@ -25,7 +25,7 @@ MODEL_KEYWORDS = (
 def own_copy(model: Any, observed: str | None, **keywords: Any) -> Model:
     """A fit learns scaling and levels, so it takes a copy. The user's own weights are trained in place."""
     copied = _copy(model, observed, keywords)
-    reached = Reached(code for code in copied.arguments.values() if callable(code))
+    reached = Reached([*filter(callable, copied.arguments.values()), type(copied).forward])
     if list(reached.parameters()):
         copied.reached = reached.to(copied.dtype)
     return copied

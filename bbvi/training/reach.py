@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -98,16 +99,17 @@ class _Walk:
         yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         yield getattr(function, "__wrapped__", None)
         if not self._in_library(function):
-            names = dict.fromkeys(_mentioned(function.__code__))
-            self.names |= names
-            yield from (function.__globals__.get(name) for name in names)
+            for code in _nested(function.__code__):
+                self.names |= dict.fromkeys(code.co_names)
+                loads = (step for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+                yield from (function.__globals__.get(step.argval) for step in loads)
 
 
-def _mentioned(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _mentioned(constant)
+            yield from _nested(constant)
 
 
 def _package(item: Any) -> str:

@@ -9,7 +9,7 @@ from scipy import stats
 from torch.distributions import Categorical, Dirichlet, MultivariateNormal, Normal, Poisson
 
 import bbvi
-from bbvi.models import GLM, VAE, LinearRegression, latent_figures
+from bbvi.models import GLM, LDA, VAE, GaussianMixture, LinearRegression, latent_figures
 from bbvi.results.export import tree
 from bbvi.results.report import statement
 
@@ -150,6 +150,7 @@ def test_a_prior_that_cannot_be_drawn_from_is_refused():
     [
         (GLM("y", ["x"]), {}),
         (LinearRegression("y", ["x"]), {}),
+        (GaussianMixture(2), {}),
         (VAE(1), {"max_steps": 30}),
     ],
 )
@@ -163,6 +164,13 @@ def test_built_in_models_simulate_in_the_datas_units(model, options):
     for found in (posterior.expected(n=50), posterior.sample_predictive(data, 50)):
         assert found.shape == shape
         assert abs(found.mean() - 1000) < 2
+
+
+def test_new_documents_are_as_long_as_the_given_ones_on_average():
+    counts = RANDOM.poisson(3, (20, 8))
+    posterior = bbvi.fit(LDA(2), counts)
+    np.testing.assert_allclose(posterior.expected(counts, 3).sum(2), np.tile(counts.sum(1), (3, 1)))
+    assert posterior.sample_predictive(counts, 3).shape == (3, 20, 8)
 
 
 def test_a_class_has_its_probabilities_as_its_expected_response():

@@ -45,7 +45,7 @@ class Owner(nn.Module):
 
 
 def through_a_global(layer):
-    namespace = {"line": line, "nets": SimpleNamespace(first=layer)}
+    namespace = {"line": line, "nets": SimpleNamespace(first=layer), "first": nn.Linear(1, 1)}
     return eval("lambda latent, batch: line(nets.first, latent, batch)", namespace)
 
 
