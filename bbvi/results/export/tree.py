@@ -280,7 +280,7 @@ class _Groups:
 
     def _add_simulated(self, group: str, values: Tensor) -> None:
         """In half the bytes, if the values are not so close together that their rounding would show."""
-        low, high = values.nan_to_num().aminmax()
+        low, high = map(float, values.nan_to_num().aminmax())
         fits = max(-low, high) < min(SINGLE_RANGE * (high - low), torch.finfo(torch.float32).max)
         self._add(
             group,
