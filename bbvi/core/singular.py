@@ -60,7 +60,7 @@ def may_endanger(name: str, args: tuple[Any, ...], result: Any, searched: dict[b
     selects = name in SELECTIONS
     if not (isinstance(result, Tensor) and (selects or _is_root(name, args))):
         return False
-    nodes = graph_of(result, searched.setdefault(selects, set()))
+    nodes = graph_of(result, searched[selects])
     return any(_is_partial(node) if selects else node.name().startswith(FLOORS) for node in nodes)
 
 

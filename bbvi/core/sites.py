@@ -126,6 +126,7 @@ class Trace:
         declare = self._discrete if _component(prior).has_enumerate_support else self._continuous
         value = declare(name, prior, init, shape, local)
         self.values[name] = value.detach()
+        self.watch.trust(value)
         return value
 
     def _discrete(self, name: str, prior: Distribution, init: Any, shape: torch.Size, local: bool) -> Tensor:

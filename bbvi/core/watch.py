@@ -31,7 +31,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.operations = self.elements = 0
         self.may_jump = self.mutates = self.singular = False
-        self._searched: dict[bool, set[Any]] = {}
+        self._searched: dict[bool, set[Any]] = {False: set(), True: set()}
         self.foresees = True  # whether to look for operations that are singular only at other values
         self._on = True
 
@@ -42,6 +42,11 @@ class Watch(TorchFunctionMode):
             yield
         finally:
             self._on = True
+
+    def trust(self, latent: Tensor) -> None:
+        """The bijection that gave a latent is no cause for suspicion, though torch's may clamp."""
+        for nodes in self._searched.values():
+            nodes.add(latent.grad_fn)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

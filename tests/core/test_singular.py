@@ -8,7 +8,9 @@ from torch.distributions import LogNormal, Normal
 
 import bbvi
 from bbvi.core.singular import detour
+from bbvi.core.sites import trace
 from bbvi.core.watch import Watch
+from bbvi.data.dataset import Batch
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 
@@ -59,6 +61,16 @@ def test_a_singularity_away_from_the_start_is_foreseen_and_other_models_pay_noth
     with Watch() as watch:
         curve(torch.tensor([1.0, 2.0]), torch.tensor(0.5, requires_grad=True))
     assert watch.singular == singular
+
+
+@pytest.mark.parametrize("prior", [dist.Beta(2.0, 2.0), dist.Uniform(0.0, 1.0), dist.LKJCholesky(2)])
+def test_the_root_of_a_bounded_latent_costs_nothing(prior):
+    def model(latent, batch):
+        share = latent("share", prior).mean()
+        return Normal(torch.where(batch["y"] > 0, share, 0.0), (1 - share**2).sqrt())
+
+    batch = Batch({"y": torch.ones(2)}, {}, slice(0, 2))
+    assert not trace(model, "y", batch, {}, recentre=True).watch.singular
 
 
 def hill(power):
