@@ -143,8 +143,7 @@ class Custom(Model):
         with evaluating(self):
             transfer = survey(self, approximation.sample(UNLIKE_DRAWS, 0), data)
         choices = [self.learned["columns"], [] if transfer.joint else self._features]
-        needed = transfer.inputs or not transfer.separable
-        tables = [data.table.select(names) for names in choices if names and needed]
+        tables = [data.table.select(names) for names in choices if names]
         self.learned |= {"transfer": vars(transfer), "fingerprints": list(map(self._fingerprint, tables))}
 
     def was_fitted_to(self, table: Table) -> bool:
@@ -169,7 +168,8 @@ class Custom(Model):
 
     def _fingerprint(self, table: Table) -> str:
         """The same whichever numeric types the file had."""
-        return fingerprint(replace(table, columns=self.encode(table)))
+        parts = (fingerprint(replace(chunk, columns=self.encode(chunk))) for chunk in table.chunks())
+        return "".join(parts)
 
     def _with_training_levels(self, table: Table) -> Table:
         if name := min(table.levels.keys() - self.levels.keys(), default=None):

@@ -59,7 +59,7 @@ def lines(model: Model, draws: Values, data: Dataset, independent: bool) -> list
 
 def _variables(model: Model, run: Any) -> Iterator[tuple[str, Any]]:
     if run.output is not None:
-        yield str(model.observed), run.output
+        yield str(model.observed), getattr(run.output, "full", run.output)  # a built-in likelihood's own
     yield from run.priors.items()
 
 
