@@ -118,7 +118,8 @@ class GLM(RegressionPresenter, Model):
             given = priors.claim(name) if own["bounds"] and name not in self.predictors else None
             moved = Prior.of(own["moved"]) if own["moved"] and name not in scales else None
             if prior := given.within(name, *own["bounds"]) if given else moved:
-                self.replaced[name] = prior, prior.start(own["start"])
+                start = prior.start(own["start"], own["start"].abs() + (own["start"] == 0))
+                self.replaced[name] = prior, None if start.dim() and (start != own["start"]).any() else start
         priors.check_all_claimed()
         if twice := [name for name in scales if priors.claim(name)]:
             raise InputError(

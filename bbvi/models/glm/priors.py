@@ -36,6 +36,7 @@ KINDS = {  # with their arguments
     "Beta": "concentration1 concentration0",
     "LKJ": "concentration",
 }
+INSIDE = 0.1  # of a parameter's unit, or of its prior's range
 
 
 class Prior(NamedTuple):
@@ -96,10 +97,11 @@ class Prior(NamedTuple):
             return Prior(f"Half{self.kind}", (*self.values[:-2], self.values[-1]))
         return self._replace(limits=(max(low, least), min(high, most)))
 
-    def start(self, wanted: Tensor) -> Tensor | None:
-        """``wanted`` if this prior allows it."""
+    def start(self, wanted: Tensor, unit: Tensor) -> Tensor:
+        """``wanted``, or else a little inside this prior's range, whose middle may overflow a link."""
         low, high = self.bounds
-        return wanted if bool(((low < wanted) & (wanted < high)).all()) else None
+        step = (INSIDE * unit).clamp(max=INSIDE * (high - low))
+        return wanted.where((low < wanted) & (wanted < high), wanted.clamp(low + step, high - step))
 
 
 def _arguments(distribution: Distribution, kind: str) -> list[Tensor]:
@@ -205,8 +207,10 @@ class Parameter:
         self.chosen = (
             self.assemble({k: torch.full(self._shape(k), float(k in self.given)) for k in members}) != 0
         )
-        starts = self.split(self.start)
-        self.starts = {k: self.given[k].start(v) if k in self.given else v for k, v in starts.items()}
+        starts, units = self.split(self.start), self.split(torch.ones_like(self.unit))
+        self.starts = {
+            k: self.given[k].start(v, units[k]) if k in self.given else v for k, v in starts.items()
+        }
 
     def declare(self, latent: Latent) -> Tensor:
         values = {}

@@ -47,9 +47,14 @@ def coding(model: RegressionPresenter) -> list[str]:
         found.append(f"Log odds are against the class {levels[0]!r}.")
     elif levels:
         found.append(f"{levels[-1]!r} counts as 1 and {levels[0]!r} as 0.")
-    pairs = [pair for each in model.predictors.values() for column in each.design.columns for pair in column]
-    references = dict.fromkeys(
-        name for name, at in pairs if at and (name, 0) not in pairs[: len(model.levels[name]) + 1]
+    columns = dict.fromkeys(
+        tuple(column) for each in model.predictors.values() for column in each.design.columns
+    )
+    references = dict.fromkeys(  # of the factors whose second level has a column that the first lacks
+        name
+        for column in columns
+        for name, at in column
+        if at == 1 and tuple((other, 0 if other == name else k) for other, k in column) not in columns
     )
     if references:
         found.append(

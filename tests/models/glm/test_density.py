@@ -199,3 +199,14 @@ def test_a_smooth_follows_a_curve_is_drawn_along_its_axis_and_predicts_alike_whe
     )
     curve = np.interp(grid, plot.marks[1].x, plot.marks[1].y) + float(posterior.mean["intercept"])
     np.testing.assert_allclose(curve, rows.prediction, atol=0.3)
+
+
+def test_a_positive_prior_far_wider_than_its_coefficient_starts_near_zero():
+    random = np.random.default_rng(2)
+    x = random.normal(5e6, 1e6, 300)
+    data = {"x": x, "y": random.poisson(np.exp(x / 1e6 - 3))}
+    given, default = (
+        bbvi.fit(GLM(formula="y ~ x", likelihood="poisson", priors=priors), data).summary()
+        for priors in ("coef ~ HalfNormal(1)", None)
+    )
+    assert ((given["mean"] - default["mean"]).abs() < 0.1 * default["sd"]).all()

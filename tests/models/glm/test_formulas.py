@@ -241,3 +241,8 @@ def test_any_text_is_a_model_or_a_clear_refusal_and_prints_as_it_parses(pieces):
     except InputError:
         return
     assert [parse(str(part))[0] for part in parse(text)] == parse(text)
+
+
+@pytest.mark.parametrize(("terms", "named"), [("f + x:f + h", "f=p, h=u"), ("0 + f + h", "h=u")])
+def test_reference_levels_are_stated(frame, terms, named):
+    assert f"Reference levels: {named}." in prepared(f"y ~ {terms}", frame)[0].statement()
