@@ -70,6 +70,11 @@ class Presenter:
         """The distribution of new observations, which is usually the one that was fitted."""
         return self(latent, batch)  # type: ignore[operator]
 
+    @property
+    def rows_are_draws(self) -> bool:
+        """Whether each fitted row is one draw of `response`, so that a picture may compare the two."""
+        return True
+
     def scene(self, approximation: Approximation, draws: Values, data: Dataset, count: int) -> Scene:
         """What gives the responses of all these rows, under each of ``count`` draws."""
         return Scene(self.response, self.for_new_rows(draws, data), data.whole(), fresh=True)

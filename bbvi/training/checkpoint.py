@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from bbvi.errors import InputError
-from bbvi.training import format_1
 from bbvi.training.folder import CHECKPOINT, Folder
 from bbvi.training.migrations import MIGRATIONS, Checkpoint
 
@@ -40,8 +39,6 @@ def read(run: str | os.PathLike) -> Checkpoint:
         )
     for older in range(version, FORMAT):
         checkpoint = MIGRATIONS[older](checkpoint)
-    if version == 1:
-        format_1.checkpoint(checkpoint)
     if not all(isinstance(checkpoint.get(section), dict) for section in SECTIONS):
         raise InputError(f"{path} is damaged: parts of it are missing.")
     return checkpoint

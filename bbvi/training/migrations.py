@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from bbvi.training import format_1
+
 Checkpoint = dict[str, Any]
 
 
@@ -16,6 +18,7 @@ def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
     _with_fixed_priors(checkpoint["model"])
     if checkpoint["model"]["name"] == "glm" and "posterior" in checkpoint:
         _with_formula(checkpoint["posterior"]["learned"], checkpoint["model"]["arguments"])
+    format_1.checkpoint(checkpoint)
     return checkpoint
 
 

@@ -67,8 +67,9 @@ def choices_of(variable: Variable, levels: Mapping[str, list[str]], reduced: boo
 
 def _coded(terms: Terms) -> Iterator[list[tuple[Variable, bool]]]:
     """Terms that together have full rank, and whether each variable in them is without its first level."""
-    if terms.intercept and all(len(term) == 1 for term in terms.terms):
-        yield from ([(term[0], True)] for term in terms.terms)
+    with_factors = [term for term in terms.terms if any(variable.factor for variable in term)]
+    if all(terms.intercept and len(term) == 1 for term in with_factors):
+        yield from ([(variable, True) for variable in term] for term in terms.terms)
         return
     from formulaic import Formula
 

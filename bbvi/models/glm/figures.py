@@ -44,7 +44,8 @@ def figures(model: RegressionPresenter, approximation: Approximation, sample: Da
                 )
             )
         found += list(_curves(model, predictor, draws, weights))[:MOST_SMOOTHS]
-    found += _against_predictions(model, approximation, sample)
+    if model.rows_are_draws and not model.likelihood.grades:
+        found += _against_predictions(model, approximation, sample)
     names = [
         name for each in model.predictors.values() for effects in each.effects for name in effects.reported
     ]
@@ -80,7 +81,7 @@ def _against_predictions(
 ) -> list[Plot]:
     batch, target = sample.whole(), model.learned["target"]
     means = simulate(model.response, approximation.sample(MEAN_DRAWS, 0), batch).get("mean")
-    if means is None or model.likelihood.grades or not means.isfinite().all():
+    if means is None or not means.isfinite().all():
         return []
     predicted, observed = means.mean(0).numpy(), batch[target].numpy()
     ends = np.array([predicted.min(), predicted.max()])

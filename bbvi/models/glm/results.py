@@ -78,6 +78,10 @@ class RegressionPresenter(RegressionDensity, RegressionPreprocessor, Presenter):
         for columns in predictions(predictor, draws, data):
             yield dict(zip(("predictor", "predictor_q05", "predictor_q95"), columns.values(), strict=True))
 
+    @property
+    def rows_are_draws(self) -> bool:
+        return not (self.learned["weights"] or self.learned["censored"])
+
     def statement(self) -> list[str]:
         return statement.lines(self)
 

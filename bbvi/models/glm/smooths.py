@@ -17,6 +17,8 @@ from scipy.linalg import null_space
 from bbvi.errors import InputError
 
 MOST_KNOTS = 300
+APART = 1e-9  # of the range; between closer knots a slope is all rounding
+MOST_CELLS = 2**22  # of the basis at the rows on which it is centred
 
 
 def learn_basis(name: str, x: np.ndarray, size: int) -> dict[str, torch.Tensor]:
@@ -24,7 +26,8 @@ def learn_basis(name: str, x: np.ndarray, size: int) -> dict[str, torch.Tensor]:
 
     On the rows ``x`` each is orthogonal to a line, and weights of sd 1 give a curve of mean square 1.
     """
-    knots = np.unique(x)
+    knots, x = np.unique(x), x[:: 1 + len(x) * size // MOST_CELLS]
+    knots = knots[np.diff(knots, prepend=-np.inf) > APART * np.ptp(knots)]
     if len(knots) < 3:
         raise InputError(f"The smooth {name} needs at least 3 different values.")
     knots = knots[np.linspace(0, len(knots) - 1, min(len(knots), MOST_KNOTS)).round().astype(int)]

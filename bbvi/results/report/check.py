@@ -28,7 +28,7 @@ def checks(model: Model, approximation: Approximation, data: Dataset, sample: Da
     Each copy draws new locals from their prior, which tests that prior too. Rows that depend on each other
     are simulated all together, and keep their fitted locals.
     """
-    if model.observed is None:
+    if model.observed is None or not model.rows_are_draws:
         return []
     draws = copy.copy(approximation).sample(COPIES, 0)
     if independent := rows_independent(model, sample):

@@ -9,7 +9,7 @@ import bbvi
 from bbvi.models import GLM, LinearRegression
 from bbvi.models.least_squares import least_squares
 from bbvi.torch_state import scope
-from bbvi.training.migrations import from_format_1
+from bbvi.training.migrations import _with_fixed_priors
 
 ROWS = 400
 FLAT = {"intercept_prior": 1e9, "coef_prior": 1e9}
@@ -121,5 +121,31 @@ def test_inflation_is_the_root_of_the_variance_inflation_factor():
 
 def test_a_run_of_format_1_keeps_its_prior_of_the_concentration():
     arguments = {"likelihood": "gamma", "concentration_prior": None}
-    from_format_1({"model": {"name": "glm", "arguments": arguments}})
+    _with_fixed_priors({"name": "glm", "arguments": arguments})
     assert arguments["concentration_prior"] == 2
+
+
+def test_a_conflict_is_reported_for_a_given_prior_and_not_for_the_default():
+    data, likelihood = strong_data("skewed")
+
+    def conflicts(**keywords):
+        advice = bbvi.fit(GLM("y", likelihood=likelihood, **keywords), data).advice
+        return " ".join(line for line in advice if "conflicts" in line)
+
+    assert "'coef'" in conflicts(coef_prior=2.5)
+    assert "'coef[x]'" in conflicts(priors={"coef[x]": "Normal(0, 0.05)"})
+    assert not conflicts()
+
+
+def test_heavy_censoring_and_skewed_grades_give_what_flat_priors_give():
+    random = np.random.default_rng(6)
+    x, skewed = random.normal(size=2000), random.lognormal(0, 2.5, ROWS)
+    y = x + random.normal(size=2000)
+    capped = {"x": x, "y": y.clip(max=-2.3), "above": y > -2.3}
+    graded = {"x": skewed, "y": np.digitize(skewed + random.logistic(size=ROWS), [1, 3, 6])}
+    for data, keywords, priors in [
+        (capped, {"censored": "above"}, {**FLAT, "sigma_prior": 1e3}),
+        (graded, {"likelihood": "ordinal"}, {"priors": "coef ~ Normal(0, 100); cutpoints ~ Normal(0, 100)"}),
+    ]:
+        found, flat = summary(GLM("y", **keywords), data), summary(GLM("y", **keywords, **priors), data)
+        assert ((found["q50"] - flat["q50"]).abs() < 0.2 * flat["sd"]).all()

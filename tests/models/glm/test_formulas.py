@@ -246,3 +246,8 @@ def test_any_text_is_a_model_or_a_clear_refusal_and_prints_as_it_parses(pieces):
 @pytest.mark.parametrize(("terms", "named"), [("f + x:f + h", "f=p, h=u"), ("0 + f + h", "h=u")])
 def test_reference_levels_are_stated(frame, terms, named):
     assert f"Reference levels: {named}." in prepared(f"y ~ {terms}", frame)[0].statement()
+
+
+def test_values_that_differ_by_rounding_are_one_knot():
+    x = np.r_[np.arange(10) / 10, np.arange(10) * 0.1]
+    assert len(np.unique(x)) > len(smooths.learn_basis("s(x)", x, 6)["knots"]) == 10
