@@ -8,7 +8,7 @@ from bbvi.auto.methods import Loop
 from bbvi.core.model import Model
 from bbvi.errors import InputError
 from bbvi.families.guide import within
-from bbvi.settings import Settings
+from bbvi.settings import READING, Settings
 from bbvi.training import format_1, recipe
 from bbvi.training.checkpoint import FORMAT
 from bbvi.training.load import describe_posterior, restore_posterior
@@ -22,7 +22,8 @@ def hyperparameters(
     model: Model, observed: str | None, given: dict[str, Any], settings: Settings
 ) -> dict[str, Any]:
     """Plain values from which `load_from_checkpoint` makes the module again, given the user's code."""
-    values = split_code(given)[0] | recipe.describe_settings(settings)["values"]
+    kept = {name: value for name, value in given.items() if name in (*READING, "likelihood", "columns", "text")}
+    values = split_code(kept)[0] | recipe.describe_settings(settings)["values"]
     described = recipe.describe_model(model)
     return {"model": described, "observed": observed, "seed": settings.seed} | values
 
