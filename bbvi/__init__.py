@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bbvi import distributions, models
+    from bbvi import distributions, models, objectives
     from bbvi.core.distributions import Flat, Ordered
     from bbvi.errors import InputError
     from bbvi.results.posterior import Posterior
@@ -26,6 +26,7 @@ __all__ = [
     "fit_density",
     "load",
     "models",
+    "objectives",
     "prior_predictive",
 ]
 

@@ -59,10 +59,7 @@ class Flow(Refinement):
         points, outer = self.outer.transport(bent)
         return points, inner + outer
 
-    def offsets(self) -> list[Tensor]:
-        return self.outer.offsets()
-
-    def anchor(self) -> list[nn.Parameter]:
-        reset = self.outer.anchor()
+    def anchor(self, travelling: bool) -> list[nn.Parameter]:
+        reset = self.outer.anchor(travelling)
         self.frame = self.outer.frame
-        return reset
+        return [*reset, *self.layers.parameters()]

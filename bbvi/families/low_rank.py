@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian
-from bbvi.families.refinement import Refinement
+from bbvi.families.refinement import Refinement, Stride
 from bbvi.settings import Settings
 from bbvi.torch_state import generator
 
@@ -35,7 +35,7 @@ class LowRank(Refinement):
         for _ in range(POWER_ITERATIONS if rank else 0):
             directions = torch.linalg.qr((frame.times(frame.whiten(directions / sd)) / sd).T).Q.T
         stretch = frame.whiten(directions / sd).norm(dim=1)
-        self.shift = nn.Parameter(torch.zeros_like(sd))
+        self.shift, self.stride = nn.Parameter(torch.zeros_like(sd)), Stride(len(sd))
         self.log_sd = nn.Parameter(sd.log() * math.sqrt(2))
         self.factor = nn.Parameter((directions.T * (stretch - 1).clamp(min=0.01).sqrt()).contiguous())
 
@@ -48,16 +48,15 @@ class LowRank(Refinement):
         solved = noise - noise @ self.factor @ torch.linalg.solve(self._capacitance(), self.factor.T)
         return -solved / (self.log_sd / math.sqrt(2)).exp()
 
-    def offsets(self) -> list[Tensor]:
-        return [self.shift]
-
     @torch.no_grad()
-    def anchor(self) -> list[nn.Parameter]:
+    def anchor(self, travelling: bool) -> list[nn.Parameter]:
         self.frame = Gaussian.diagonal(self._loc(), (self.log_sd / math.sqrt(2)).exp(), self.frame.structure)
-        return [self.shift.zero_()]  # type: ignore[list-item]
+        self.stride.adapt(self.shift, travelling)
+        self.shift.zero_()
+        return [self.shift, self.log_sd, self.factor]
 
     def _loc(self) -> Tensor:
-        return self.frame.loc + self.frame.times(self.shift.sinh()[None])[0]
+        return self.frame.loc + self.frame.times((self.stride.length * self.shift)[None])[0]
 
     def _capacitance(self) -> Tensor:
         return torch.eye(self.factor.shape[1]) + self.factor.T @ self.factor

@@ -83,7 +83,8 @@ def fit(
         family = "encoder" if "encoder" in settings else getattr(model, "family", "auto")
         settings = recipe.resumed_settings(stored["settings"], settings, family)
         reading = {**stored["source"]["reading"], **reading}
-        options = {**{k: v for k, v in stored["trainer"].items() if k in HARDWARE}, **options}
+        inherited = ["accelerator"] if processes.under_torchrun() else HARDWARE
+        options = {**{k: v for k, v in stored["trainer"].items() if k in inherited}, **options}
     Settings.of(**settings)
     folder = None if output_dir is None else Folder(output_dir)
     job = Job(model, data, observed, settings | reading, stored, folder, every, report, store_data, verbose)

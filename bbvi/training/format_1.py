@@ -102,7 +102,6 @@ def _gaussian(q: State, settings: State) -> Values:
         guide = Guide(Settings(family=settings.get("family", "auto"), rank=settings.get("rank")))
         guide.family = Family(frame, q["family"]["logits"])
         if name not in (None, "adjusted"):
-            weights = weights | ({"shift": weights["shift"].asinh()} if "shift" in weights else {})
             guide.refine(name).load_state_dict(weights, strict=False)
     pulls = {"recentred": torch.tensor(True)}
     for latent, (precision, shift, links) in q["pulls"].items():
@@ -121,6 +120,7 @@ def _amortized(state: State) -> tuple[Values, State]:
         "steps": state["steps"],
         "batches": state["steps"],
         "best": best,
+        "travelled": None,
         "schedule": state["schedule"],
         "guard": {name: ascent[name] for name in ("typical", "skipped")},
         "loss": {"reduced": state["reduced"]},
@@ -139,7 +139,8 @@ def _globals(old: Values) -> Values:
         if root.dim() == 2
         else Gaussian(origin, nothing[:0], nothing, [root[:, None, None]])
     )
-    adjusted = {"loc": old["loc"].asinh(), "log_scale": old["log_scale"], "unit": origin.new_tensor(1 / size)}
+    adjusted = {"loc": old["loc"], "log_scale": old["log_scale"], "unit": origin.new_tensor(1 / size)}
+    adjusted |= {"stride.length": torch.ones_like(origin), "stride.heading": torch.zeros_like(origin)}
     adjusted |= {"lower.0": old["lower"]} if "lower" in old and size > 1 else {}
     return _under("gaussian", frame.tensors()) | _under("adjusted", adjusted)
 

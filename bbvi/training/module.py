@@ -6,12 +6,11 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -34,6 +33,11 @@ from bbvi.training.session import Session
 from bbvi.training.trainer import ShardStrategy
 from bbvi.updates.base import Curves
 from bbvi.updates.gradient import Gradient
+
+if TYPE_CHECKING:
+    Base = pl.LightningModule
+else:
+    Base = object
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -62,19 +66,8 @@ class OwnSteps(Optimizer):
         """The update's state is in the plan's snapshot."""
 
 
-class ELBOModule(pl.LightningModule):
-    """Maximises the ELBO of ``model`` under any `Trainer`; `posterior` gives the result.
-
-    Args:
-        model: a built-in model, or any callable ``(latent, batch) -> Distribution``.
-        data: as for `bbvi.fit`. It may be left out if the Trainer has a DataLoader or a LightningDataModule.
-        observed: the column that a callable's distribution is over.
-        settings: the keywords of `bbvi.fit` that concern the maths and the reading of data.
-
-    Attributes:
-        model: p(x, z), with any point estimates as its parameters.
-        guide: all of q.
-    """
+class Hooks(Base):
+    """All of `ELBOModule` but its base class, of which Lightning's two packages each have their own."""
 
     def __init__(self, model: Any, data: Any = None, *, observed: str | None = None, **settings: Any) -> None:
         super().__init__()
@@ -135,7 +128,7 @@ class ELBOModule(pl.LightningModule):
             session.go_on_from(session.snapshot())
         session.device, session.processes = trainer.strategy.root_device, trainer.world_size
         session.loggers = trainer.loggers if trainer.is_global_zero else []
-        if isinstance(trainer.strategy, DDPStrategy) and not isinstance(trainer.strategy, ShardStrategy):
+        if hasattr(trainer.strategy, "configure_ddp") and not isinstance(trainer.strategy, ShardStrategy):
             # The updates sum over the shards themselves, but DDP insists on a parameter to look after.
             self._ddp_params_and_buffers_to_ignore = [name for name in self.state_dict() if name != "anchor"]
             self.anchor = nn.Parameter(torch.zeros(()))
@@ -313,7 +306,7 @@ class ELBOModule(pl.LightningModule):
             found: Any = loaders.survey(loader, trainer, self.model) if trainer.is_global_zero else None
             rows, total = trainer.strategy.broadcast(found)
             session.take_rows(rows)
-        overrides = type(self).configure_optimizers is not ELBOModule.configure_optimizers
+        overrides = type(self).configure_optimizers is not Hooks.configure_optimizers
         optimizes = overrides or bool(trainer.gradient_clip_val) or trainer.accumulate_grad_batches > 1
         loop = Loop(
             loader is not None, total, optimizes, trainer.accumulate_grad_batches, "16" in trainer.precision
@@ -325,7 +318,7 @@ class ELBOModule(pl.LightningModule):
         if trainer.world_size > 1:
             self._agree_with_first_process()
         self._configured = session.update()
-        if session.plan.problem.held_out is None and type(self).val_dataloader is ELBOModule.val_dataloader:
+        if session.plan.problem.held_out is None and type(self).val_dataloader is Hooks.val_dataloader:
             vars(self)["val_dataloader"] = None  # or Lightning would warn of an empty one
 
     def _agree_with_first_process(self) -> None:
@@ -387,3 +380,18 @@ class ELBOModule(pl.LightningModule):
                 each, value, prog_bar=each == name, logger=each == name, batch_size=rows.size, sync_dist=True
             )
         return value
+
+
+class ELBOModule(Hooks, pl.LightningModule):
+    """Maximises the ELBO of ``model`` under any `Trainer`; `posterior` gives the result.
+
+    Args:
+        model: a built-in model, or any callable ``(latent, batch) -> Distribution``.
+        data: as for `bbvi.fit`. It may be left out if the Trainer has a DataLoader or a LightningDataModule.
+        observed: the column that a callable's distribution is over.
+        settings: the keywords of `bbvi.fit` that concern the maths and the reading of data.
+
+    Attributes:
+        model: p(x, z), with any point estimates as its parameters.
+        guide: all of q.
+    """

@@ -49,7 +49,7 @@ GRACE_SECONDS = 2
 
 def run(job: Job[T], options: dict[str, Any]) -> T:
     """Call ``job(options, cluster)`` in each process that the Trainer's options or the launcher ask for."""
-    if TorchElasticEnvironment.detect() and int(os.environ["WORLD_SIZE"]) > 1:
+    if under_torchrun() and int(os.environ["WORLD_SIZE"]) > 1:
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         shape = {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices}
         return _join(job, {**shape, **options}, TorchElasticEnvironment())
@@ -68,6 +68,11 @@ def run(job: Job[T], options: dict[str, Any]) -> T:
         )
     backend = "nccl" if probe.strategy.root_device.type == "cuda" else "gloo"
     return _lead(partial(job, options), probe.num_devices, backend)
+
+
+def under_torchrun() -> bool:
+    """It then decides how many processes there are."""
+    return TorchElasticEnvironment.detect()
 
 
 def _join(job: Job[T], options: dict[str, Any], cluster: ClusterEnvironment) -> T:

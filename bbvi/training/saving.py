@@ -22,7 +22,9 @@ def hyperparameters(
     model: Model, observed: str | None, given: dict[str, Any], settings: Settings
 ) -> dict[str, Any]:
     """Plain values from which `load_from_checkpoint` makes the module again, given the user's code."""
-    kept = {name: value for name, value in given.items() if name in (*READING, "likelihood", "columns", "text")}
+    kept = {
+        name: value for name, value in given.items() if name in (*READING, "likelihood", "columns", "text")
+    }
     values = split_code(kept)[0] | recipe.describe_settings(settings)["values"]
     described = recipe.describe_model(model)
     return {"model": described, "observed": observed, "seed": settings.seed} | values

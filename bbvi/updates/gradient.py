@@ -26,6 +26,8 @@ from bbvi.updates.schedule import CUT, PATIENCE, Schedule
 
 CURVE_STEPS = 10
 LEAST_CAUTION = 1e-4
+LEG_STEPS = 10  # between moves of q's frame
+LEGS, TRAVEL_TOLERANCES = 3, 100  # q has arrived when so many legs differ by less, or many more gain less
 
 
 class Gradient(Update):
@@ -60,6 +62,9 @@ class Gradient(Update):
         self.steps = self.batches = 0
         self.best: dict[str, Tensor] = {}
         self.figures: dict[str, Tensor] = {}
+        self.travelled = (
+            None if schedule.gentle or not guide.refinement else list[float]()
+        )  # a bound for each leg
         self._guard = Guard()
 
     @cached_property
@@ -141,9 +146,12 @@ class Gradient(Update):
         if curves:
             curves["learning_rate"] = max(group["lr"] for group in optimizer.param_groups)
         self.steps += 1
+        if self.travelled is not None and self.steps % LEG_STEPS == 0:
+            with torch.no_grad(), evaluating(self.networks):
+                self._end_leg(optimizer, self.travelled)
         if self.steps % self.loss.check_steps == 0 or self.finished:
             with torch.no_grad(), evaluating(self.networks):
-                curves |= self._check(optimizer)
+                curves |= self._check()
         self.converged = self.schedule.levelled and self.steps >= self.schedule.settled
         return curves
 
@@ -159,7 +167,12 @@ class Gradient(Update):
         }
         if self.settings.scheduler is None:
             own.pop("scheduler", None)  # it follows from the schedule
-        counts = {"steps": self.steps, "batches": self.batches, "best": self.best}
+        counts = {
+            "steps": self.steps,
+            "batches": self.batches,
+            "best": self.best,
+            "travelled": self.travelled,
+        }
         return (
             own
             | counts
@@ -174,6 +187,7 @@ class Gradient(Update):
         self.schedule = Schedule(**{**snapshot["schedule"], "horizon": self.schedule.horizon})
         self.steps, self.batches, self.best = snapshot["steps"], snapshot["batches"], snapshot["best"]
         self.converged = self.schedule.levelled and self.steps >= self.schedule.settled
+        self.travelled = snapshot["travelled"] and list(snapshot["travelled"])
         self._guard.restore(snapshot["guard"])
         self.loss.restore(snapshot["loss"])
         if "optimizer" not in snapshot:
@@ -184,7 +198,22 @@ class Gradient(Update):
             groups = snapshot["optimizer"]["param_groups"]
         self.optimizer.load_state_dict(copy.deepcopy({**snapshot["optimizer"], "param_groups": groups}))
 
-    def _check(self, optimizer: Optimizer) -> Curves:
+    def _end_leg(self, optimizer: Optimizer, bounds: list[float]) -> None:
+        """Far from the posterior, q's units and the optimiser's memory of them soon go out of date."""
+        bounds.append(self.loss.watch(pictures=False)[0])
+        recent, least = bounds[-LEGS:], TRAVEL_TOLERANCES * self.loss.tolerance
+        travelling = len(recent) < LEGS or not max(recent) - min(recent) < least
+        noisy = len(bounds) > 4 * LEGS and max(bounds[-4 * LEGS :]) < max(bounds[: -4 * LEGS]) + least
+        refinement = self.guide.refinement
+        assert refinement
+        for parameter in refinement.anchor(travelling and not noisy):
+            optimizer.state.pop(parameter, None)
+        self.guide.gaussian.hold(refinement.frame.tensors())
+        self.best = {}
+        if noisy or not travelling:
+            self.travelled = None
+
+    def _check(self) -> Curves:
         """Keep the best state, and see whether the objective has levelled off."""
         settings, schedule, checks = self.settings, self.schedule, self.steps // self.loss.check_steps
         objective, curves = self.loss.watch(pictures=checks.bit_count() == 1 or self.finished)
@@ -203,9 +232,4 @@ class Gradient(Update):
             self.best = {name: value.clone() for name, value in self.networks.state_dict().items()}
         if schedule.cut == self.steps and self.loss.holds_out:
             self.recall()  # go on from before it began to overfit
-        elif schedule.cut == self.steps and not schedule.gentle and self.guide.strayed:
-            for parameter in self.guide.anchor():
-                optimizer.state.pop(parameter, None)
-            self.best = {}
-            schedule.start_afresh()
         return curves

@@ -61,10 +61,6 @@ class Schedule:
             * min((step + 1) / (warm_up + 1), (self.horizon - step) / (self.horizon - warm_up))
         )
 
-    def start_afresh(self) -> None:
-        """After a stall that new coordinates will end."""
-        self.plateau, self.turned, self.levelled, self.caution = -math.inf, None, False, 1.0
-
     def observe(self, step: int, bound: float, tolerance: float, patience: float) -> bool:
         """Take in the watched bound, and say whether it is the best so far. ``patience`` is in steps."""
         is_best, self.best = bound > self.best, max(self.best, bound)

@@ -336,7 +336,7 @@ def test_bfloat16_is_dropped_where_it_harms_the_bound(monkeypatch):
     monkeypatch.setattr(encoders, "has_bfloat16", lambda device: True)
     update = plan_of(VAE(64, []), np.random.default_rng(0).normal(size=(50, 600))).update
     assert update.loss.reduced
-    update.guide.adjusted.loc.data -= math.asinh(8)  # a tiny σ magnifies the rounding
+    update.guide.adjusted.loc.data -= 8  # a tiny σ magnifies the rounding
     with scope(torch.float32), torch.no_grad():
         update.loss.watch(pictures=False)
     assert not update.loss.reduced

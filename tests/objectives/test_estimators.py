@@ -211,6 +211,6 @@ def test_anchoring_leaves_q_as_it_is(name):
         parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator(1))
     noise = torch.randn(4, 6, generator=generator(2))
     before = refinement.transport(noise)
-    refinement.anchor()
+    refinement.anchor(travelling=True)
     torch.testing.assert_close(refinement.transport(noise), before)
-    assert not any(offset.any() for offset in refinement.offsets())
+    assert not refinement.frame.loc.equal(random_gaussian(Structure(2, [(2, 1), (1, 2)]), 0).loc)
