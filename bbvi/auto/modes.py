@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bbvi.auto.regression import is_plain_regression
+from bbvi.auto.regression import in_conflict, is_plain_regression
 from bbvi.auto.scouts import Peaks, climb, dispersed
 from bbvi.auto.starts import narrow_enough, on_the_data
 from bbvi.auto.symmetry import Symmetry
@@ -34,6 +34,7 @@ class Wave(NamedTuple):
 FIRST, LATER = Wave(12, 64, 2.0, 30), Wave(32, 384, 4.0, 40)
 RUGGED = 0.1  # the share of the first wave that must settle elsewhere, for a second to follow
 MOST_WAVES = 4
+PARTLY_KNOWN = 1 / 3  # of the scouts; each draws anything from one number to all from the prior
 NEGLIGIBLE = 7.0  # nats of ELBO below the best: a thousandth of its mass
 WIDER = 3.0  # nats for each dimension, by which a lower peak may make up in width
 VALLEY = 0.5  # nats; chains cross a shallower dip freely
@@ -71,7 +72,7 @@ class Search:
 
     def run(self, frame: Gaussian) -> list[Mode]:
         """The modes that carry mass, given a rough fit to one; none if there is no need to look."""
-        if is_plain_regression(self.estimator.target, frame, self.random):
+        if is_plain_regression(self.scouted, frame, self.random) and not in_conflict(self.scouted, frame):
             return []
         for number in range(MOST_WAVES):
             wave, known = LATER if number else FIRST, len(self.found)
@@ -89,21 +90,19 @@ class Search:
 
     def _scouts(self, frame: Gaussian, wave: Wave, number: int) -> Tensor:
         """The first is on the known mode. Others keep part of it, in case it is wrong only in part."""
-        target, size = self.scouted, len(frame.loc)
-        count = math.ceil(
-            self.effort * target.affordable(wave.dearness * target.cost(1), wave.fewest, wave.most)
-        )
-        points = dispersed(target, 1 + count, self.seed, 5, number)
-        partial = points[1 : 1 + count // 3]
-        chances = size ** -torch.rand(len(partial), 1, generator=self.random)  # from one number to all
-        kept = torch.rand(partial.shape, generator=self.random) > chances
-        kept &= ~kept.all(1, keepdim=True)
-        partial.copy_(frame.loc.where(kept, partial))
-        points[0] = (
-            frame.loc + frame.times(0.01 * torch.randn(1, size, generator=self.random))[0]
-        )  # off a saddle
-        placed = on_the_data(target, target.joint.probe, self.random) if not target.layout.locals else ()
-        return torch.cat([points, *(target.layout.pack(trace.start)[None] for trace in placed)])
+        target, random, size = self.scouted, self.random, len(frame.loc)
+        affordable = target.affordable(wave.dearness * target.cost(1), wave.fewest, wave.most)
+        drawn = dispersed(target, count := math.ceil(self.effort * affordable), self.seed, 5, number)
+        kept = torch.rand(count, size, generator=random) > size ** -torch.rand(count, 1, generator=random)
+        kept &= ~kept.all(1, keepdim=True) & (torch.arange(count) < PARTLY_KNOWN * count)[:, None]
+        known = frame.loc + frame.times(0.01 * torch.randn(1, size, generator=random))  # off any saddle
+        scouts = [known, frame.loc.where(kept, drawn)]
+        if not target.layout.locals:
+            placed = on_the_data(target, target.joint.probe, random)
+            scouts += [target.layout.pack(trace.start)[None] for trace in placed]
+        if not number and in_conflict(target, frame):
+            scouts.append(climb(target, self._widened(frame), known, wave.steps, prior=False).points)
+        return torch.cat(scouts)
 
     def _examine(self, peaks: Peaks) -> int:
         """Fit the new peaks that may carry mass, the highest first. Returns how many were new."""

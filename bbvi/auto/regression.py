@@ -11,7 +11,7 @@ from torch import distributions as dist
 from torch.distributions.transforms import identity_transform
 
 from bbvi.core.bijections import bijection, elementary
-from bbvi.core.centring import placement
+from bbvi.core.centring import LOCATION_SCALE, placement
 from bbvi.core.latent import Values
 from bbvi.core.target import Target
 from bbvi.distributions import Flat
@@ -19,6 +19,7 @@ from bbvi.families.gaussian import Gaussian
 
 CONFLICT = 3.0  # sds between a coefficient's prior and what the data alone says of it
 LEAST_SAY = 0.03  # the data's share of a coefficient's precision: a rough fit cannot measure less
+PLAIN_PRIORS = (Flat, *LOCATION_SCALE)
 
 # The predictor in which each likelihood is log-concave, and its other parameter.
 PREDICTORS: dict[type, Callable[[Any], tuple[Tensor, Tensor]]] = {
@@ -43,29 +44,33 @@ def is_plain_regression(target: Target, frame: Gaussian, random: torch.Generator
         return False
     maps = {name: bijection(prior) for name, prior in trace.priors.items()}
     bounded = {name for name, transform in maps.items() if transform is not identity_transform}
-    mean, sd = (_by_latent(target, vector) for vector in (frame.loc, frame.sd()))
-    if sum(joint.sites[name].size for name in bounded) > 1 or not all(
-        _agrees(trace.priors[name], mean[name], sd[name]) for name in maps.keys() - bounded
-    ):
+    plain = all(isinstance(elementary(trace.priors[name]), PLAIN_PRIORS) for name in maps.keys() - bounded)
+    if not plain or sum(joint.sites[name].size for name in bounded) > 1:
         return False
+    mean = _by_latent(target, frame.loc)
+    step = _by_latent(target, 5 * frame.sd() * torch.randn(layout.size, generator=random))
 
     def at(coefficients: float, noise: float) -> tuple[Tensor, Tensor]:
         values = {k: maps[k](mean[k] + (noise if k in bounded else coefficients) * step[k]) for k in maps}
         return predictor(elementary(joint.run({}, joint.probe, {}, values)[1]))
 
-    step = _by_latent(target, 5 * frame.sd() * torch.randn(layout.size, generator=random))
     (low, spread), (high, same_spread), (middle, _) = at(-1, 0), at(1, 0), at(0, 1)
     curve = (low + high - 2 * middle).abs().max()
     return bool(curve <= 1e-6 * (high - low).abs().max()) and torch.equal(spread, same_spread)
 
 
+@torch.no_grad()
+def in_conflict(target: Target, frame: Gaussian) -> bool:
+    """Then there may be one mode by the data, and another by the prior that calls the data noise."""
+    mean, sd = _by_latent(target, frame.loc), _by_latent(target, frame.sd())
+    for site in [site for site in target.layout.globals if not site.recentred]:
+        prior = target.joint.trace.priors[site.name]
+        if (place := placement(prior)) and not place.joint and isinstance(elementary(prior), LOCATION_SCALE):
+            say = (1 - (sd[site.name] / place.scale).square()).clamp(min=LEAST_SAY)
+            if ((mean[site.name] - place.loc).abs() > CONFLICT * place.scale * say.sqrt()).any():
+                return True
+    return False
+
+
 def _by_latent(target: Target, vector: Tensor) -> Values:
     return {k: v[0] for k, v in target.layout.unpack(*target.layout.split(vector[None])).items()}
-
-
-def _agrees(prior: dist.Distribution, mean: Tensor, sd: Tensor) -> bool:
-    """In a conflict there may be one mode by the data, and another by the prior that calls the data noise."""
-    if (place := placement(prior)) is None or place.joint:
-        return isinstance(elementary(prior), Flat)
-    say = (1 - (sd / place.scale).square()).clamp(min=LEAST_SAY)
-    return bool(((mean - place.loc).abs() < CONFLICT * place.scale * say.sqrt()).all())

@@ -77,15 +77,18 @@ def _from_prior(target: Target, site: Site, count: int) -> Tensor | None:
     return None
 
 
-def climb(target: Target, frame: Gaussian, points: Tensor, steps: int) -> Peaks:
+def climb(target: Target, frame: Gaussian, points: Tensor, steps: int, *, prior: bool = True) -> Peaks:
     """L-BFGS for each point, in the coordinates that ``frame`` whitens.
 
-    The first point is on the known mode, and any other that comes near it is home.
+    The first point is on the known mode, and any other that comes near it is home. Without the
+    ``prior`` they climb the likelihood alone.
     """
     count, size = points.shape
     spread = (points - frame.loc).abs().median(0).values + frame.sd()
     place = frame.noise_of(points)
-    request = Request(gradient=True, isolate=True, often=count > 1)
+    request = Request(
+        gradient=True, isolate=True, often=count > 1, nudges=None if prior else torch.zeros_like(points)
+    )
     height, slope = _measure(target, frame, place, request)
     moves, bends = torch.zeros(2, count, MEMORY, size)
     scale, rate, stride = torch.ones(count), torch.ones(count), torch.full((count,), FIRST_STRIDE)
@@ -94,9 +97,8 @@ def climb(target: Target, frame: Gaussian, points: Tensor, steps: int) -> Peaks:
         gain = (direction * slope).sum(1)
         settled = (gain < SUMMIT) & (moves[:, -1].any(1) | (gain < SUMMIT**2))
         home = (place - place[0]).norm(dim=1) < HOME
-        if step == steps or (
-            settled[0] and (settled | home | (rate * gain < SUMMIT**2)).sum() >= DONE * count
-        ):
+        done = settled | (rate * gain < SUMMIT**2)  # or stuck
+        if step == steps or (done[0] and (done | home).sum() >= DONE * count):
             break
         rate = rate.minimum(stride / (frame.times(direction) / spread).abs().amax(1))
         move = rate[:, None] * direction
@@ -119,7 +121,8 @@ def climb(target: Target, frame: Gaussian, points: Tensor, steps: int) -> Peaks:
 def _measure(target: Target, frame: Gaussian, places: Tensor, request: Request) -> tuple[Tensor, Tensor]:
     found = target(frame.loc + frame.times(places), {}, request)
     assert found.gradient is not None
-    height, slope = found.prior + found.likelihood, frame.whiten(found.gradient)
+    height = found.likelihood + (found.prior if request.nudges is None else 0)
+    slope = frame.whiten(found.gradient)
     usable = (height + slope.square().sum(1)).isfinite()
     return height.where(usable, -math.inf), slope.where(usable[:, None], 0.0)
 
