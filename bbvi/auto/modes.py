@@ -134,7 +134,7 @@ class Search:
             fits = self._fitted(first.frame), self._fitted(self._narrow(first.peak.points[0]))
             first.frame, first.elbo = max(fits, key=lambda fit: fit[1])
         mode = self._mode(point)
-        twins = [old for old in self.modes if self._joined(old, mode.peak) or self._copies(old, mode.peak)]
+        twins = [old for old in self.modes if self._joined(old, mode.peak) or self._is_copy(old, mode)]
         if all(mode.elbo > old.elbo + BETTER for old in twins):
             self.modes = [mode, *(old for old in self.modes if old not in twins)]
             self.modes.sort(key=lambda mode: -mode.elbo)
@@ -144,7 +144,7 @@ class Search:
     def _align(self, mode: Mode, copies: Peaks) -> None:
         """Of a mode's copies, the one nearest the best mode is likeliest to share its labels."""
         nearest = self._mode(copies.points[(copies.points - self.modes[0].frame.loc).norm(dim=1).argmin()])
-        if nearest.elbo > mode.elbo - BETTER and self._copies(mode, nearest.peak):
+        if nearest.elbo > mode.elbo - BETTER and self._is_copy(mode, nearest):
             mode.frame, mode.peak = nearest.frame, nearest.peak
 
     def _mode(self, point: Tensor) -> Mode:
@@ -164,7 +164,9 @@ class Search:
             return torch.zeros(0, dtype=torch.bool)
         lower = (peaks.heights < mode.peak.heights + BETTER) | ~mode.peak.settled
         joined = self._joined(mode, peaks)
-        return lower & (joined if joined.all() else joined | self._copies(mode, peaks, ~joined))
+        return lower & (
+            joined if joined.all() else joined | self._copies(mode, mode.peak.points, peaks.points, ~joined)
+        )
 
     def _joined(self, mode: Mode, peaks: Peaks) -> Tensor:
         """Which peaks no valley parts from the mode."""
@@ -174,9 +176,13 @@ class Search:
         floor = (found.prior + found.likelihood).view(len(shares), -1).amin(0)
         return floor > peaks.heights.minimum(mode.peak.heights) - VALLEY
 
-    def _copies(self, mode: Mode, peaks: Peaks, apart: Tensor | bool = True) -> Tensor:
-        symmetry = Symmetry(self.scouted, self._widened(mode.frame), mode.peak.points, self.random)
-        copies, moved = symmetry.copies(peaks.points)
+    def _is_copy(self, mode: Mode, other: Mode) -> bool:
+        """Summits compare exactly, but in many dimensions they lie far off, and the means must do."""
+        pairs = (mode.peak.points, other.peak.points), (mode.frame.loc[None], other.frame.loc[None])
+        return any(self._copies(mode, *pair) for pair in pairs)
+
+    def _copies(self, mode: Mode, own: Tensor, others: Tensor, apart: Tensor | bool = True) -> Tensor:
+        copies, moved = Symmetry(self.scouted, self._widened(mode.frame), own, self.random).copies(others)
         mode.copies.update(self.scouted.layout.names(moved[copies & apart].any(0)))
         return copies
 

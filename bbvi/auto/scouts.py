@@ -84,7 +84,7 @@ def climb(target: Target, frame: Gaussian, points: Tensor, steps: int, *, prior:
     ``prior`` they climb the likelihood alone.
     """
     count, size = points.shape
-    spread = (points - frame.loc).abs().median(0).values + frame.sd()
+    spread = (points - frame.loc).abs().median(0).values + frame.sd() / (1 if count > 1 else FIRST_STRIDE)
     place = frame.noise_of(points)
     request = Request(
         gradient=True, isolate=True, often=count > 1, nudges=None if prior else torch.zeros_like(points)

@@ -17,7 +17,6 @@ from bbvi.core.latent import Values
 from bbvi.core.layout import Layout
 from bbvi.core.target import Target
 from bbvi.families.gaussian import Gaussian
-from bbvi.families.guide import within
 
 APART = 2.0  # sds, for a latent to be named as one in which modes differ
 LEAST_TOLD = 0.005  # of the mass
@@ -33,18 +32,18 @@ class Shares:
     complete: bool = True  # whether every peak that may carry mass was fitted
 
     def tensors(self) -> Values:
-        held = {f"copied.{name}": torch.tensor(True) for name in self.copied}
+        held = {f"copied/{name}": torch.tensor(True) for name in self.copied}
         for k, (frame, elbo) in enumerate(zip(self.frames, self.elbos, strict=True)):
-            held |= {f"{k}.{name}": part for name, part in frame.tensors().items()}
-            held[f"elbo.{k}"] = torch.tensor(elbo)
+            held |= {f"{k}/{name}": part for name, part in frame.tensors().items()}
+            held[f"elbo/{k}"] = torch.tensor(elbo)
         return held if self.complete else held | {"incomplete": torch.tensor(True)}
 
     @classmethod
     def from_tensors(cls, held: Values) -> Shares:
-        elbos = within(held, "elbo")
-        frames = [Gaussian.from_tensors(within(held, k)) for k in elbos]
+        elbos = _under(held, "elbo")
+        frames = [Gaussian.from_tensors(_under(held, k)) for k in elbos]
         return cls(
-            frames, [e.item() for e in elbos.values()], [*within(held, "copied")], "incomplete" not in held
+            frames, [e.item() for e in elbos.values()], [*_under(held, "copied")], "incomplete" not in held
         )
 
     def of(self, target: Target, mode: int) -> Target:
@@ -85,6 +84,10 @@ class Shares:
             scores.append(frame.score(noise))
         shares, slopes = torch.stack(logs).log_softmax(0), torch.stack(scores)
         return shares[mode], slopes[mode] - (shares.exp()[..., None] * slopes).sum(0)
+
+
+def _under(held: Values, part: str) -> Values:
+    return {key.removeprefix(f"{part}/"): value for key, value in held.items() if key.startswith(f"{part}/")}
 
 
 def _listed(names: list[str]) -> str:

@@ -26,8 +26,7 @@ from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.models import GLM
 from bbvi.torch_state import generator
 
-RANDOM = np.random.default_rng(0)
-X = RANDOM.normal(size=(60, 2))
+X = np.random.default_rng(0).normal(size=(60, 3))
 
 
 def blobs(centres, sds, weights):
@@ -99,8 +98,9 @@ def test_the_strong_line_of_a_spectrum_is_found(seed):
 
 
 def test_a_hierarchy_is_refitted_at_a_better_mode():
-    t, group = RANDOM.uniform(0, 20, 96), np.arange(96) % 6
-    y = 2 * np.sin(3.1 * t) + np.linspace(-1, 1, 6)[group] + 0.3 * RANDOM.normal(size=96)
+    random = np.random.default_rng(0)
+    t, group = random.uniform(0, 20, 96), np.arange(96) % 6
+    y = 2 * np.sin(3.1 * t) + np.linspace(-1, 1, 6)[group] + 0.3 * random.normal(size=96)
 
     def waves(latent, batch):
         levels = latent("a", Normal(0.0, latent("t", HalfNormal(2.0))).expand([6]))[batch["g"].long()]
@@ -114,7 +114,8 @@ def test_a_hierarchy_is_refitted_at_a_better_mode():
 
 @pytest.mark.parametrize("offset", [0.0, 0.5])
 def test_a_mixtures_labellings_are_not_averaged(offset):
-    y = np.concatenate([RANDOM.normal(mean, 1, count) for mean, count in ((-6, 30), (0, 60), (7, 45))])
+    random = np.random.default_rng(0)
+    y = np.concatenate([random.normal(mean, 1, count) for mean, count in ((-6, 30), (0, 60), (7, 45))])
 
     def mixture(latent, batch):
         weights = Categorical(latent("w", Dirichlet(torch.ones(3))))
@@ -126,8 +127,10 @@ def test_a_mixtures_labellings_are_not_averaged(offset):
     assert "The draws keep to one" in posterior.advice[0]
 
 
-def test_a_factors_sign_is_not_averaged():
-    y = RANDOM.normal(size=(25, 1)) * [2.0, -2.0, 1.5] + 0.3 * RANDOM.normal(size=(25, 3))
+@pytest.mark.parametrize("seed", range(2))
+def test_a_factors_sign_is_not_averaged(seed):
+    random = np.random.default_rng(seed)
+    y = random.normal(size=(25, 1)) * [2.0, -2.0, 1.5] + 0.3 * random.normal(size=(25, 3))
 
     def factor(latent, batch):
         score = latent.local("z", Independent(Normal(torch.zeros(1), 1.0), 1))
@@ -141,9 +144,9 @@ def test_a_factors_sign_is_not_averaged():
 @pytest.mark.parametrize(
     ("likelihood", "y"),
     [
-        (lambda latent, eta: Normal(eta, latent("s", HalfNormal(2.0))), X[:, 0] + RANDOM.normal(size=60)),
-        (lambda latent, eta: Bernoulli(eta.sigmoid()), RANDOM.integers(2, size=60)),
-        (lambda latent, eta: Poisson(3 * eta.exp()), RANDOM.poisson(3, size=60)),
+        (lambda latent, eta: Normal(eta, latent("s", HalfNormal(2.0))), X[:, 0] + X[:, 2]),
+        (lambda latent, eta: Bernoulli(eta.sigmoid()), 1 * (X[:, 2] > 0)),
+        (lambda latent, eta: Poisson(3 * eta.exp()), (3 + X[:, 2]).round().clip(0)),
     ],
 )
 def test_only_a_plain_regression_is_spared_the_search(likelihood, y, climbs):
@@ -152,10 +155,10 @@ def test_only_a_plain_regression_is_spared_the_search(likelihood, y, climbs):
             latent, link(batch["x"] @ latent("b", Normal(torch.zeros(2), 2.0)))
         )
 
-    bbvi.fit(regression(lambda eta: eta), {"x": X, "y": y}, observed="y")
+    bbvi.fit(regression(lambda eta: eta), {"x": X[:, :2], "y": y}, observed="y")
     bbvi.fit(GLM("y", likelihood="normal"), {"x": X[:, 0], "y": y})
     assert not climbs
-    bbvi.fit(regression(torch.tanh), {"x": X, "y": y}, observed="y")
+    bbvi.fit(regression(torch.tanh), {"x": X[:, :2], "y": y}, observed="y")
     assert climbs
 
 
