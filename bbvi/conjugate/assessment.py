@@ -15,12 +15,12 @@ from bbvi.conjugate.passes import GROWTH, sample_size
 from bbvi.conjugate.statement import FEWEST_BITS, LOG_2, Labels
 from bbvi.data.dataset import Dataset
 from bbvi.torch_state import seeded
-from bbvi.updates.stopping import resolvable
 
 FEWEST_DRAWS, MOST_DRAWS = 16, 1000
 WORK = 2**21  # draws × components × rows, for narrow features
 BLOCK_CELLS = 2**18
 POWER_STEPS = 5
+SETTLED, SETTLED_SHARE = 1e-5, 1e-5  # nats, and a share of the first gain, under which gains are roundoff
 NARROWEST_RELIABLE = 0.75  # q's sd over the posterior's
 
 
@@ -83,9 +83,13 @@ def _narrowing(engine: Engine, draw: list[Any], rows: Rows) -> float:
     """
     gains: list[float] = []
     natural = engine.update(draw, rows)[2]
+    expected = engine.expected(engine.factors(natural))
     for _ in range(POWER_STEPS):
-        sweep = engine.sweep(natural, rows)
-        natural, gains = sweep.target, [*gains, max(sweep.gain, 0.0)]
-        if sweep.gain < max(resolvable(1e-7, 100 * sweep.bound), gains[0] * 1e-5):
+        target = engine.update(expected, rows)[2]
+        moved = engine.expected(engine.factors(target))
+        # The symmetric KL, as a product of differences: a difference of bounds is lost among tight clusters.
+        gains.append(max(float((target - natural) @ (flat(moved) - flat(expected))) / 2, 0.0))
+        natural, expected = target, moved
+        if gains[-1] < max(SETTLED, gains[0] * SETTLED_SHARE):
             break
     return math.sqrt(max(0.0, 1 - math.sqrt(gains[-1] / gains[-2]))) if len(gains) > 1 else 1.0

@@ -103,6 +103,13 @@ def test_a_sentinel_that_samples_miss_leaves_the_clusters_as_they_are(sentinel):
     assert f"x1 ({sentinel:g})" in " ".join(posterior.data.table.notes)
 
 
+def test_a_sentinel_stays_out_of_a_tied_covariance_or_is_refused():
+    mean = bbvi.fit(GaussianMixture(4, "tied"), np.r_[THREE, [[0, 999_999]]]).mean
+    np.testing.assert_allclose(mean["covariances"][0], np.eye(2), atol=0.25)
+    with pytest.raises(bbvi.InputError, match=r"use full.*x2 \(1e\+12\)"):
+        bbvi.fit(GaussianMixture(4, "tied"), np.r_[THREE, [[0, 1e12]]])
+
+
 def test_a_value_too_far_to_compute_with_is_named():
     with pytest.raises(bbvi.InputError, match=r"x2 \(1e\+99\).*data.missing"):
         bbvi.fit(GaussianMixture(), np.r_[THREE, [[0, 1e99]]])
@@ -111,7 +118,9 @@ def test_a_value_too_far_to_compute_with_is_named():
 def test_tight_clusters_keep_their_width_beside_a_broad_one():
     sds = np.array([1, 1e-4, 1e-4])
     x = RANDOM.normal(size=(300, 2)) * sds[LABELS, None] + np.array([0, 5, 5.001])[LABELS, None]
-    variances = bbvi.fit(GaussianMixture(3, "diagonal"), x, inference="cavi").mean["variances"]
+    posterior = bbvi.fit(GaussianMixture(3, "diagonal"), x, inference="cavi")
+    variances = posterior.mean["variances"]
+    assert posterior.reliable
     np.testing.assert_allclose(np.sort(variances.mean(1).sqrt()), np.sort(sds), rtol=0.2)
 
 
@@ -128,6 +137,16 @@ def test_rows_are_drawn_with_their_own_components_covariance(matrices, in_float6
     for k, covariance in enumerate((root @ root.mT).inverse().expand(2, 2, 2)):
         np.testing.assert_allclose(rows[:, k].T.cov(), covariance, rtol=0.05)
         np.testing.assert_allclose(rows[:, k].mean(0), torch.eye(2)[k], atol=0.05)
+
+
+@pytest.mark.parametrize("covariance", ["full", "diagonal"])
+def test_simulated_rows_are_in_the_datas_units(covariance):
+    x = SUMMED + 1000
+    posterior = bbvi.fit(GaussianMixture(3, covariance), x, inference="cavi")
+    rows = np.asarray(posterior.sample_predictive(x, 50)).reshape(-1, 3)
+    np.testing.assert_allclose(rows.std(0), x.std(0), rtol=0.05)
+    for means in (rows.mean(0), posterior.expected(x, 50).mean((0, 1))):
+        np.testing.assert_allclose(means, x.mean(0), atol=0.2)
 
 
 def test_a_format_1_run_resumes_with_the_prior_that_it_had(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bbvi.conjugate.features import ROUNDOFF
 from bbvi.data.preprocessor import Preprocessor
 from bbvi.data.table import Table
 from bbvi.errors import InputError
@@ -40,10 +41,13 @@ class MixtureColumns(MixtureDensity, Preprocessor):
             )
         steps, fence = steps_and_fences(x)
         steps = steps.where(fence[0].isfinite(), learned["range"].diff(dim=0)[0])  # constant in the sample
+        spreads = learned["scale"]
         learned |= _without_far_values(x, fence, learned)
         learned["remarks"] += _on_rounding(steps, learned)
         scale = self._common(learned["scale"])
         prior = self._prior((x - learned["centre"]) / scale, steps / scale)
+        if self.arguments["covariance"] == "tied" and "fence" in learned:
+            prior["count"] = min(prior["count"], _tied_count(spreads / scale, prior, learned))
         volume = 0.0 if prior["stretch"] is None else float(prior["stretch"].logdet())
         return learned | prior | {"scale": scale, "log_jacobian": volume - float(scale.log().sum())}
 
@@ -63,7 +67,7 @@ class MixtureColumns(MixtureDensity, Preprocessor):
         scale, x = self._common(survey["scale"]), numeric_columns.matrix(numeric_columns.spaced_rows(table))
         gaps = (
             (x / scale)
-            .quantile(torch.linspace(0, 1, min(len(x), 25)), 0, interpolation="nearest")
+            .quantile(torch.linspace(0, 1, min(len(x), 25)).to(x), 0, interpolation="nearest")
             .diff(dim=0)
         )
         typical = gaps.masked_fill(gaps == 0, torch.nan).nanmedian(0).values.nan_to_num(1.0)
@@ -131,6 +135,14 @@ def _without_far_values(x: Tensor, fence: Tensor, learned: dict[str, Any]) -> di
         raise InputError(f"Some values lie too far from the rest to compute with: {_listed(named)}. {advice}")
     remark = f"Some values lie far from the rest, and may take up a cluster: {_listed(named)}. {advice}"
     return {"centre": centre, "scale": scale, "fence": fence, "remarks": [remark]}
+
+
+def _tied_count(spreads: Tensor, prior: dict[str, Any], learned: dict[str, Any]) -> float:
+    """A count that keeps far means out of the one covariance, to which each adds count × its square."""
+    squares = spreads.square() if prior["stretch"] is None else spreads.square() @ prior["stretch"].square()
+    if (count := float((prior["variances"] / squares).min()) / 2) < ROUNDOFF:
+        raise InputError(f"covariance=tied cannot resolve these rows; use full. {learned['remarks'][0]}")
+    return count
 
 
 def _on_rounding(steps: Tensor, learned: dict[str, Any]) -> list[str]:

@@ -45,6 +45,8 @@ class Mixture(Distribution):
         rows = torch.Size((*sample_shape, *self.batch_shape))
         drawn = distributions.Categorical(logits=self.log_weights).sample(rows)
         labels = drawn if self.labels is None else self.labels.long().expand(rows)
+        if isinstance(normal := self.components, DiagonalNormal):  # of thousands of columns, perhaps
+            return DiagonalNormal(normal.loc[labels], normal.root[labels]).sample()
         from_each = self.components.expand((*rows, len(self.log_weights))).sample()
         return from_each.take_along_dim(labels[..., None, None], -2)[..., 0, :]
 
