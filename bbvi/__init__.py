@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bbvi import distributions, models, objectives
-    from bbvi.core.distributions import Flat, Ordered
+    from bbvi.distributions import Flat, Ordered
     from bbvi.errors import InputError
     from bbvi.results.posterior import Posterior
     from bbvi.training.fitting import fit, fit_density
@@ -33,9 +33,9 @@ __all__ = [
 # Names resolve on first use, so that the command line can answer before torch is imported.
 _HOMES = {
     "ELBOModule": "bbvi.training.module",
-    "Flat": "bbvi.core.distributions",
+    "Flat": "bbvi.distributions",
     "InputError": "bbvi.errors",
-    "Ordered": "bbvi.core.distributions",
+    "Ordered": "bbvi.distributions",
     "Posterior": "bbvi.results.posterior",
     "fit": "bbvi.training.fitting",
     "fit_density": "bbvi.training.fitting",

@@ -19,8 +19,7 @@ from torch.distributions import (
 )
 from torch.distributions.transforms import Transform
 
-from bbvi.core.distributions import Increasing
-from bbvi.core.supports import Capped, elementary, stated_support
+from bbvi.core.supports import Capped, Increasing, elementary, stated_support
 
 
 def bijection(prior: Distribution, centre: Tensor | None = None) -> Transform:

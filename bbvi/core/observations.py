@@ -52,7 +52,7 @@ def check_clamping(distribution: Any, value: Tensor, role: str) -> None:
 
 def check_parameters(distribution: Any, role: str, *, settled: bool) -> None:
     """Refuse impossible parameters: those that depend on latents only once the latents have ``settled``."""
-    for part in _parts(distribution):
+    for part in parts_of(distribution):
         try:
             rules = part.arg_constraints
         except NotImplementedError:
@@ -72,7 +72,7 @@ def check_parameters(distribution: Any, role: str, *, settled: bool) -> None:
 
 def probabilities(distribution: Any) -> list[Tensor]:
     """What it and its parts were given as ``probs``."""
-    return [probs for part in _parts(distribution) if (probs := _given_probs(part)) is not None]
+    return [probs for part in parts_of(distribution) if (probs := _given_probs(part)) is not None]
 
 
 def _given_probs(distribution: Distribution) -> Tensor | None:
@@ -80,12 +80,12 @@ def _given_probs(distribution: Distribution) -> Tensor | None:
     return probs if probs is vars(distribution).get("_param") else None
 
 
-def _parts(distribution: Any) -> Iterator[Distribution]:
+def parts_of(distribution: Any) -> Iterator[Distribution]:
     """A distribution, and those that it is made of."""
     if isinstance(distribution, Distribution):
         yield distribution
         for attribute in vars(distribution).values():
-            yield from _parts(attribute)
+            yield from parts_of(attribute)
 
 
 def _observations(batch: Batch, observed: str | None) -> Tensor:

@@ -52,6 +52,18 @@ class Capped(constraints.interval):
     """An interval whose upper bound may be infinite, for some elements or some values of the latents."""
 
 
+class Increasing(constraints.Constraint):
+    """Increasing vectors whose elements each meet ``base``."""
+
+    event_dim = 1
+
+    def __init__(self, base: constraints.Constraint) -> None:
+        self.base = base
+
+    def check(self, value: Tensor) -> Tensor:
+        return self.base.check(value).all(-1) & (value.diff(dim=-1) > 0).all(-1)
+
+
 def support_at(distribution: Any, value: Tensor) -> Support:
     """Which values are possible. The answer has their shape, less some or all of the event's axes."""
     distribution, edges = elementary(distribution), []

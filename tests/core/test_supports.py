@@ -17,6 +17,7 @@ from bbvi.core.bijections import bijection
 from bbvi.core.centring import placement
 from bbvi.core.densities import log_prob, sample
 from bbvi.core.supports import support_at
+from bbvi.distributions import Truncated
 from bbvi.torch_state import seeded
 
 PRIORS = {
@@ -31,6 +32,7 @@ PRIORS = {
     "ordered": lambda: bbvi.Ordered(dist.Normal(torch.zeros(3), 2.0)),
     "ordered unlike": lambda: bbvi.Ordered(dist.Normal(torch.tensor([1.0, 0.0, 2.0]), 1.0)),
     "ordered positive": lambda: bbvi.Ordered(dist.LogNormal(torch.zeros(2), 1.0)),
+    "ordered truncated": lambda: bbvi.Ordered(Truncated(dist.Normal(torch.tensor([0.0, 2.0]), 1.0), low=0.0)),
     "ordered shares": lambda: bbvi.Ordered(dist.Beta(torch.full((2,), 2.0), 2.0)),
     "mixture": lambda: dist.MixtureSameFamily(
         dist.Categorical(torch.ones(2)), dist.Gamma(torch.tensor([3.0, 4.0]), 1.0)
@@ -81,6 +83,13 @@ def test_an_ordered_pair_of_normals_has_the_known_means():
 
     larger = 1 / math.sqrt(math.pi)
     assert bbvi.fit(model, {"row": [0.0]}).mean["z"].tolist() == pytest.approx([-larger, larger], abs=0.06)
+
+
+def test_unlike_elements_are_drawn_given_their_order_and_not_sorted():
+    with seeded(0):
+        gaps = bbvi.Ordered(dist.Normal(torch.tensor([1.0, 0.0]), 1.0)).sample((4000,)).diff()
+    expected = stats.truncnorm(0.5**0.5, np.inf, -1, 2**0.5).mean()
+    assert gaps.mean().item() == pytest.approx(expected, abs=0.04)
 
 
 def test_ordered_refuses_a_scalar_prior():

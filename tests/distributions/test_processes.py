@@ -139,7 +139,7 @@ def test_a_fit_has_the_exact_evidence_and_forecasts(name):
     assert posterior.log_evidence == pytest.approx(evidence, abs=0.01)
     mean, covariance = conditional(name, 0.4)
     predicted, sd = posterior.predict({"t": new}), np.sqrt(np.diag(covariance) + 0.16)
-    assert np.abs((predicted["prediction"] - mean) / sd).max() < 3 / 256**0.5  # of 256 draws
+    assert np.abs((predicted["prediction"] - mean) / sd).max() < 0.1
     assert ((predicted["q95"] - predicted["q05"]) / (3.29 * sd)).tolist() == pytest.approx(
         [1] * len(new), abs=0.1
     )

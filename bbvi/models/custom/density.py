@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from bbvi.core.approximation import Approximation
-from bbvi.core.distributions import Flat
 from bbvi.core.latent import Latent
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
+from bbvi.distributions import Flat
 from bbvi.errors import InputError
 
 
