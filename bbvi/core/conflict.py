@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Uniform
 
 from bbvi.core.bijections import bijection
-from bbvi.core.densities import log_prob
+from bbvi.core.densities import log_prob, sample
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.scored import log_density_at, scored
@@ -62,19 +62,25 @@ def conflicts(joint: Joint, draws: Values, point: Values) -> list[str]:
 def _contradicted(
     prior: Distribution, draws: Tensor, rest: Callable[[Tensor], Tensor] | None, vectorised: bool
 ) -> bool:
-    transform = bijection(prior)
-    free = transform.inv(draws)
-    usual = middle(prior, transform).expand_as(free[0])
+    transform, base, at = bijection(prior), elementary(prior), partial(_levels, prior)
+
+    def levels_of(values: Tensor) -> Tensor:
+        free = transform.inv(values)
+        return torch.func.vmap(at)(free) if vectorised else torch.stack([at(point) for point in free])
+
+    free, levels = transform.inv(draws), levels_of(draws)
     # A bound is no conflict by itself, so a point must be unusual both as it is and unconstrained.
-    at = partial(_levels, prior)
-    levels = torch.func.vmap(at)(free) if vectorised else torch.stack([at(point) for point in free])
-    base = elementary(prior)
     pull = levels.std(0)
     if not (pull.max() if isinstance(base, Uniform) else pull.min()) > LEAST_PULL:
         return False
-    limit = gammainccinv(free[0].numel(), FALSE_ALARMS)
-    centre = _levels(prior, usual)
-    shortfall = (centre - levels[0]).min().clamp(min=0)
+    size, centre = free[0].numel(), at(middle(prior, transform).expand_as(free[0]))
+    limit, shortfall = gammainccinv(size, FALSE_ALARMS), (centre - levels[0]).min().clamp(min=0)
+    if shortfall > limit / 2:
+        # Under a spike or heavy tails the prior's own draws fall further; give theirs χ²/2's mean and sd.
+        with suppress(NotImplementedError):
+            own = levels_of(sample(prior, (len(draws),)))
+            excess = (own.mean(0) - levels[0]) / (own.var(0) / (size / 2)).clamp(min=1).sqrt()
+            shortfall = shortfall.fmin(size / 2 + excess.min())
     if shortfall > limit or rest is None:
         return bool(shortfall > limit)
     if isinstance(base, Uniform):
@@ -82,7 +88,7 @@ def _contradicted(
         return bool(gain > limit and not prior.support.check(end).all())  # type: ignore[union-attr]
     gain, end = _let_go(rest, transform, free)
     # A gain that ends where the prior is content is the fit's fault, not the prior's.
-    return bool(shortfall + gain > limit and (centre - _levels(prior, end)).min() > limit / 2)
+    return bool(shortfall + gain > limit and (centre - at(end)).min() > limit / 2)
 
 
 def _levels(prior: Distribution, free: Tensor) -> Tensor:

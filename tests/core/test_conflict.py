@@ -9,6 +9,9 @@ from torch import distributions as dist
 from torch.distributions import HalfCauchy, HalfNormal, Normal, Uniform
 
 import bbvi
+from bbvi.core.conflict import _contradicted
+from bbvi.core.densities import sample
+from bbvi.torch_state import seeded
 
 NOISE = np.random.default_rng(0).normal(size=50)
 
@@ -72,3 +75,23 @@ def test_a_conflict_is_named_under_an_encoder_too():
         return Normal(latent("mean", Normal(0.0, 0.2)) + latent.local("own", Normal(0.0, 1.0)), 1.0)
 
     assert named(bbvi.fit(model, {"y": 5 + NOISE}, observed="y", family="encoder")) == ["mean"]
+
+
+SHAPES = {
+    "normal": lambda: Normal(torch.zeros(300), 1.0),
+    "cauchy": lambda: dist.Cauchy(torch.zeros(300), 1.0),
+    "laplace": lambda: dist.Laplace(torch.zeros(300), 1.0),
+    "sparse simplex": lambda: dist.Dirichlet(torch.full((300,), 0.3)),
+    "spike": lambda: dist.MixtureSameFamily(
+        dist.Categorical(torch.ones(2)), Normal(torch.zeros(300, 2), torch.tensor([1e-3, 1.0]))
+    ),
+}
+
+
+@pytest.mark.usefixtures("in_float64")
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_priors_own_draws_never_contradict_it(name):
+    with seeded(0):
+        assert not any(
+            _contradicted(SHAPES[name](), sample(SHAPES[name](), (64,)), None, True) for _ in range(10)
+        )
