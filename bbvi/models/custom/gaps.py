@@ -35,7 +35,7 @@ def columns_with_own_gaps(
 
     def run(columns: dict[str, Tensor]) -> _Gaps:
         own = {name: column.clone() for name, column in (filled | columns).items()}
-        return _watched(model, observed, Batch(batch | own, source.levels, source.rows))
+        return _watched(model, observed, Batch(batch | own, source.levels, source.rows), bool(columns))
 
     complete, kept = run({}), []
     for name in names:
@@ -59,24 +59,25 @@ class _Gaps(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name, inputs = name_of(func), tensors_in(args, kwargs)
+        name = name_of(func)
         asks = name in QUESTIONS or (name in ("eq", "ne") and args[0] is args[-1])
         result = func(*args, **(kwargs or {}))
         discrete = any(not tensor.is_floating_point() for tensor in tensors_in(result))
         self.asks |= asks
-        if (asks or discrete or name in EXITS) and any(tensor.isnan().any() for tensor in inputs):
+        if (asks or discrete or name in EXITS) and any(x.isnan().any() for x in tensors_in(args, kwargs)):
             self.finds, self.swallows = self.finds or asks, True
         return result
 
 
-def _watched(model: Callable[..., Any], observed: str | None, batch: Batch) -> _Gaps:
+def _watched(model: Callable[..., Any], observed: str | None, batch: Batch, gapped: bool) -> _Gaps:
     gaps, start = _Gaps(), Trace(batch.size, differentiable=False)
     with scope(torch.float64), seeded(0), torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             with gaps:
                 model(start, batch)
-            gaps.finite = bool(scored(model, batch, start.values).log_density(batch, observed).isfinite())
+            if gapped or gaps.asks:
+                gaps.finite = bool(scored(model, batch, start.values).log_density(batch, observed).isfinite())
             gaps.ran = True
         except Exception:  # a gap may break it in any way; a fault of its own is raised when it is fitted
             pass
@@ -84,4 +85,5 @@ def _watched(model: Callable[..., Any], observed: str | None, batch: Batch) -> _
 
 
 def _filled(column: Tensor) -> Tensor:
-    return column.where(~column.isnan(), column.nanmedian(0).values.nan_to_num())
+    gaps = column.isnan()
+    return column.where(~gaps, column.nanmedian(0).values.nan_to_num()) if gaps.any() else column
