@@ -50,11 +50,13 @@ def is_plain_regression(target: Target, frame: Gaussian, random: torch.Generator
     mean = _by_latent(target, frame.loc)
     step = _by_latent(target, 5 * frame.sd() * torch.randn(layout.size, generator=random))
 
-    def at(coefficients: float, noise: float) -> tuple[Tensor, Tensor]:
-        values = {k: maps[k](mean[k] + (noise if k in bounded else coefficients) * step[k]) for k in maps}
+    def at(along: float, noise: float) -> tuple[Tensor, Tensor]:
+        """On a line from beyond zero to the fit, so that a kink such as |b| shows too."""
+        values = {k: (1.5 * along - 0.5) * mean[k] + (1 + along) * step[k] for k in maps}
+        values |= {k: maps[k](mean[k] + noise * step[k]) for k in bounded}
         return predictor(elementary(joint.run({}, joint.probe, {}, values)[1]))
 
-    (low, spread), (high, same_spread), (middle, _) = at(-1, 0), at(1, 0), at(0, 1)
+    (low, spread), (high, same_spread), (middle, _) = at(0, 0), at(1, 0), at(0.5, 1)
     curve = (low + high - 2 * middle).abs().max()
     return bool(curve <= 1e-6 * (high - low).abs().max()) and torch.equal(spread, same_spread)
 

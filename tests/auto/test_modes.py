@@ -72,6 +72,7 @@ def test_modes_that_overlap_are_not_counted_twice():
     [
         (Normal(0.3, 1.0), lambda x: Normal(x**2, 0.5), [4.1, 3.8, 4.2]),
         (Normal(0.0, 1.0), lambda x: Normal(x**2, 0.5), [4.1, 3.8, 4.2]),
+        (Normal(0.3, 2.0), lambda x: Normal(x.abs(), 0.1), [4.1, 3.8, 4.2]),
         (Normal(2.0, 5.0), lambda x: Cauchy(x, 0.3), [-5.0, -5.1, -4.9, 5.0, 5.2, 4.9]),
     ],
 )
@@ -200,7 +201,7 @@ def test_a_run_resumed_after_the_search_repeats_itself(tmp_path):
     bbvi.fit(
         model, data, observed="y", max_steps=whole.metrics["steps"] - 1, output_dir=tmp_path, report=False
     )
-    resumed = bbvi.fit(model, data, observed="y", resume=tmp_path, report=False)
+    resumed = bbvi.fit(model, data, observed="y", resume=tmp_path, max_steps=1000, report=False)
     torch.testing.assert_close(resumed.sample(100), whole.sample(100), rtol=0, atol=0)
 
 
