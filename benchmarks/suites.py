@@ -17,6 +17,7 @@ SUITES = (
     "topics",
     "planted",
     "autoencoders",
+    "processes",
     "scaling",
     "loading",
     "outputs",
