@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bbvi import distributed
+from bbvi.conjugate import search
 from bbvi.conjugate.ascent import Ascent
 from bbvi.conjugate.engine import Engine, Rows
 from bbvi.conjugate.restarts import improved, optima, race
@@ -93,7 +94,9 @@ def start(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     while (grown := GROWTH * size) <= min(LARGEST_STAGE, len(data) // 3):
         rows = Pass(engine, data.subset(sample(grown)), sharded=False).rows()
         ascent = Ascent(scaled(natural, GROWTH), engine.statement.slack * grown, STAGE_TOLERANCE)
-        natural, size = ascent.run(engine, rows, STAGE_SWEEPS).target, grown
+        sweep = ascent.run(engine, rows, STAGE_SWEEPS)
+        search.report(sweep.bound, grown)
+        natural, size = sweep.target, grown
     natural = scaled(natural, len(data) / size)
     return distributed.total(natural * (distributed.rank() == 0))[0]  # machines may round differently
 
@@ -120,7 +123,9 @@ def _warmed(engine: Engine, model: Model, data: Dataset, seed: int) -> Tensor:
     for step in range(max(WARMING_STEPS, data.steps_per_epoch(size))):
         batch, weight = data.minibatch(step, size, seed)
         rows = Rows(em.chunks(batch, size), weight, sharded=True)
-        natural.lerp_(em.update(em.expected(em.factors(natural)), rows)[2], min(0.7, 3 / math.sqrt(step + 1)))
+        bound, _, target = em.update(em.expected(em.factors(natural)), rows)
+        search.report(float(bound), len(data))
+        natural.lerp_(target, min(0.7, 3 / math.sqrt(step + 1)))
     return natural
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from bbvi.conjugate import search
 from bbvi.conjugate.ascent import Ascent
 from bbvi.conjugate.engine import Engine, Rows, Sweep
 from bbvi.conjugate.features import Features
@@ -82,6 +83,8 @@ def race(
     for sweeps, survivors in ROUNDS:
         ranked = sorted(((a.run(engine, rows, sweeps), a) for a in running), key=lambda pair: -pair[0].bound)
         running, leaders = [], []
+        if ranked and to_beat == -math.inf:
+            search.report(ranked[0][0].bound, len(features.points))
         for sweep, ascent in ranked:
             needed = max(to_beat, ranked[0][0].bound - RIVAL)
             repeated = leaders and sweep.bound > leaders[-1].bound - DISTINCT

@@ -34,6 +34,7 @@ class Progress(pl.Callback):
         columns, lines = shutil.get_terminal_size()  # tqdm alone draws nothing on a terminal of unknown size
         layout = {"desc": "Fitting", "unit": " steps", "ncols": columns - 1, "nrows": lines, "leave": False}
         self.bar = tqdm(initial=module.steps, total=module.settings.max_steps, disable=None, **layout)
+        module.session.on_search = lambda elbo: self.bar.set_postfix_str(f"trying starts: ELBO {elbo:,.1f}")
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, *_: Any) -> None:
         if self.bar.update(module.steps - self.bar.n) and "elbo" in trainer.progress_bar_metrics:

@@ -133,6 +133,8 @@ class Hooks(Base):
             self._ddp_params_and_buffers_to_ignore = [name for name in self.state_dict() if name != "anchor"]
             self.anchor = nn.Parameter(torch.zeros(()))
         if stage == "fit":
+            for logger in session.loggers:
+                logger.log_hyperparams(curves.flat_settings(self.hparams))
             self._meet_trainer()
 
     def teardown(self, stage: str) -> None:
@@ -158,8 +160,6 @@ class Hooks(Base):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_fit_start(self) -> None:
-        for logger in self.session.loggers:
-            logger.log_hyperparams(curves.flat_settings(self.hparams))
         if self.burst is None:
             self.session.take_early_steps()
             self._follow_plan()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -19,6 +19,7 @@ from bbvi.auto import inference
 from bbvi.auto.methods import Loop
 from bbvi.auto.problem import Problem
 from bbvi.auto.stage import Plan
+from bbvi.conjugate import search
 from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.fingerprint import fingerprint
@@ -60,6 +61,7 @@ class Session:
         self.resumed_from_step: int | None = None
         self.began_in_format_1 = False
         self.concluded: Posterior | None = None
+        self.on_search: Callable[[float], None] | None = None
         self._training = False
 
     @cached_property
@@ -85,7 +87,8 @@ class Session:
                 plan = Plan.restore(problem, state["plan"])
                 probes.check_encoder(self.guide.encoder, state["probes"])
             else:
-                plan = inference.begin(problem, state.get("guide"))
+                with search.followed(self._record_search):
+                    plan = inference.begin(problem, state.get("guide"))
         self.pending, self._training = None, False
         return plan
 
@@ -276,6 +279,12 @@ class Session:
         if self.model.dtype != torch.float64:
             self.model.learned["float64"], self.model.dtype = True, torch.float64
             self.model.double()
+
+    def _record_search(self, by_row: float) -> None:
+        elbo, curve = by_row * len(self.data), self.history.curves.get("search_elbo", {})
+        self.history.record(len(curve), {"search_elbo": elbo}, self.loggers, always=True)
+        if self.on_search:
+            self.on_search(elbo)
 
     @property
     def _capped(self) -> bool:

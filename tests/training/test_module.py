@@ -262,15 +262,17 @@ def test_settings_hold_from_the_first_step():
 
 def test_the_search_among_starts_counts_as_steps_and_the_curve_is_the_asked_familys():
     def mixture(latent, batch):
-        return Normal(
-            latent("means", Normal(torch.zeros(2), 10.0))[latent.local("k", Bernoulli(0.5)).long()], 1.0
-        )
+        means = latent("means", Normal(torch.zeros(2), 10.0))
+        return Normal(means[latent.local("k", Bernoulli(0.5)).long()], 1.0)
 
+    mixture.starts = lambda data, generator: ({"means": torch.tensor([0.0, gap])} for gap in (0.1, 9.0))
     module = fitted(
         bbvi.ELBOModule(mixture, {"y": X[:, 0] + 2 * (torch.arange(200) % 2)}, observed="y"), max_steps=1
     )
     assert (module.steps, module.session.plan.stages[0].kind) == (1, "race")
     assert list(module.posterior().history["elbo"]) == [0, 1]
+    closed = fitted(FITS["cavi"]()).posterior()
+    assert max(closed.history["search_elbo"].values()) == pytest.approx(closed.elbo, abs=1)
     narrow = fitted(FITS["mean field"]()).posterior()
     gap = -0.5 * torch.logdet(PRECISION / PRECISION.diagonal().outer(PRECISION.diagonal()).sqrt())
     assert max(narrow.history["elbo"].values()) < narrow.elbo + gap / 3
