@@ -43,7 +43,8 @@ class Descent(Stage, kind="descent"):
         # A `Family` keeps its own pace where it can, so that a capped run can go on as if it had not stopped.
         paced = problem.guided or loop.loader or loop.optimizes or settings.early_stopping is False
         schedule = Schedule(min(filter(None, caps), default=None) if paced else None, gentle=problem.nested)
-        if not (problem.nested and problem.evaluator.autoencoder):
+        polishes = self.family == "flow" and not (problem.guided or problem.descends)
+        if not (polishes or (problem.nested and problem.evaluator.autoencoder)):
             # A posterior mean is as precise as the rows that the last descent averages.
             schedule.shortest = max(SETTLING_STEPS, math.ceil(SETTLING_EPOCHS * epoch))
         return Gradient(
