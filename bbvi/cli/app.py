@@ -23,7 +23,7 @@ from bbvi.training.folder import CLAIM, RESULTS, Folder
 SWEEP_RECORDS = ("multirun.yaml", "optimization_results.yaml", "best_config.yaml")  # of the various sweepers
 
 
-class Guard(Callback):
+class FolderGuard(Callback):
     """Refuses a used folder before Hydra writes its own records over those that are there."""
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
@@ -44,15 +44,17 @@ class Guard(Callback):
 
 # An override, so that it holds under a primary config of the user's too.
 GUARD_OVERRIDE = f"++hydra.callbacks.bbvi._target_={__name__}.current_guard"
-_GUARD: ContextVar[Guard] = ContextVar("guard")
+_GUARD: ContextVar[FolderGuard] = ContextVar("guard")
 
 
-def current_guard() -> Guard:
+def current_guard() -> FolderGuard:
     """Hydra takes callbacks only as a ``_target_``, and this one hands it the object given to `launch`."""
     return _GUARD.get()
 
 
-def launch(name: str, task: Callable[[DictConfig], Any], arguments: list[str] | None, guard: Guard) -> None:
+def launch(
+    name: str, task: Callable[[DictConfig], Any], arguments: list[str] | None, guard: FolderGuard
+) -> None:
     """Run ``task`` on the config ``name``, or on each one of a sweep, whose sweeper gets what it returns."""
     arguments = sys.argv[1:] if arguments is None else arguments
 

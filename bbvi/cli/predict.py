@@ -30,7 +30,7 @@ KNOWN = (
 
 
 def main(arguments: list[str] | None = None) -> None:
-    app.launch("predict", predict, arguments, app.Guard())
+    app.launch("predict", predict, arguments, app.FolderGuard())
 
 
 def predict(composed: DictConfig) -> None:

@@ -40,7 +40,7 @@ HELD_OUT_SHARE = 0.1  # what a network holds out by default
 GROUPS_WITH_KEYS = ("likelihood", "family", "objective", "optimizer", "scheduler")
 
 
-class Sweep(app.Guard):
+class Multirun(app.FolderGuard):
     """A launcher may run each job in another process or on another machine, so jobs report through files."""
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ from bbvi.cli.keys import (
     packaged,
     with_code,
 )
-from bbvi.cli.sweep import Sweep
+from bbvi.cli.sweep import Multirun
 from bbvi.errors import InputError
 from bbvi.settings import Settings
 
@@ -48,12 +48,12 @@ DEFAULT_MODEL = "gmm"
 
 
 def main(arguments: list[str] | None = None) -> None:
-    sweep = Sweep()
+    sweep = Multirun()
     with sweep.reported():
         app.launch("config", partial(_job, sweep), arguments, sweep)
 
 
-def _job(sweep: Sweep, composed: DictConfig) -> float | list[float] | None:
+def _job(sweep: Multirun, composed: DictConfig) -> float | list[float] | None:
     config, run = app.resolved(composed), partial(train, composed=composed)
     if HydraConfig.get().mode is RunMode.MULTIRUN:
         return sweep.run(run, config)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from bbvi import distributed
 from bbvi.conjugate.factors import Factor
-from bbvi.conjugate.features import Dense
+from bbvi.conjugate.features import DenseFeatures
 from bbvi.conjugate.statement import Conjugate
 from bbvi.core.latent import Values
 from bbvi.data.dataset import Batch
@@ -80,7 +80,7 @@ class Engine:
 
     def features(self, batch: Batch) -> Any:
         features = self.statement.features(batch)
-        return Dense(features) if isinstance(features, Tensor) else features
+        return DenseFeatures(features) if isinstance(features, Tensor) else features
 
     def coefficients(self, natural: Tensor) -> Tensor:
         return self.statement.coefficients(*self.expected(self.factors(natural)))

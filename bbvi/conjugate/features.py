@@ -25,7 +25,7 @@ class Features(Protocol):
         """weights @ t(x)ᵀ, from (K, rows) to (K, features)."""
 
 
-class Dense:
+class DenseFeatures:
     def __init__(self, matrix: Tensor, points: Tensor | None = None) -> None:
         self.matrix, self._points = matrix, points
 
@@ -63,7 +63,9 @@ class Products:
         return self.width if self.dim <= WRITTEN_OUT_COLUMNS else self.dim + 1
 
     def features(self, x: Tensor) -> Features:
-        return Dense(self.written_out(x), x) if self.dim <= WRITTEN_OUT_COLUMNS else _Implicit(self, x)
+        return (
+            DenseFeatures(self.written_out(x), x) if self.dim <= WRITTEN_OUT_COLUMNS else _Implicit(self, x)
+        )
 
     def written_out(self, x: Tensor, room: Tensor | None = None) -> Tensor:
         size = self.width * len(x)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from bbvi import conjugate as cj
 from bbvi.conjugate.engine import flat
-from bbvi.conjugate.features import Dense, Products
+from bbvi.conjugate.features import DenseFeatures, Products
 from bbvi.models.gmm.distributions import WishartFactor
 from bbvi.torch_state import scope, seeded
 
@@ -101,4 +101,4 @@ def test_every_form_of_the_quadratic_features_gives_the_same_sums(dim, component
         direct = constant[:, None] + linear @ x.T + torch.einsum("ni,kij,nj->kn", x, form, x)
         features, weights = products.features(x), (30 * torch.randn(components, 50)).softmax(0)
         assert_close(features.scores(products.pack(constant, linear, form)), direct)
-        assert_close(features.totals(weights), Dense(products.written_out(x)).totals(weights))
+        assert_close(features.totals(weights), DenseFeatures(products.written_out(x)).totals(weights))

@@ -19,7 +19,7 @@ import pyarrow.csv
 from bbvi import memory
 from bbvi.data.readers.cells import LONG_IDENTIFIER, MISSING, Conventions
 from bbvi.data.readers.grid import Grid, collect, to_table
-from bbvi.data.readers.layout import SAMPLE_ROWS, Layout, Record, find_layout, looks_numeric
+from bbvi.data.readers.layout import SAMPLE_ROWS, Outline, Record, find_layout, looks_numeric
 from bbvi.data.readers.numerals import guess_decimal
 from bbvi.data.readers.text import MAX_LINE, TextFile
 from bbvi.data.table import Table
@@ -116,7 +116,7 @@ def _require_memory(file: TextFile, lines: list[str], cells: int, texts: list[tu
     memory.require(needed * scale, "it", "Save it as Parquet or .npy, which are streamed.")
 
 
-def _parse_any(file: TextFile, delimiter: str, layout: Layout, quoting: int = csv.QUOTE_MINIMAL) -> Grid:
+def _parse_any(file: TextFile, delimiter: str, layout: Outline, quoting: int = csv.QUOTE_MINIMAL) -> Grid:
     try:
         with closing(file.lines()) as lines:
             body = (line if number >= layout.first_line else "" for number, line in enumerate(lines, 1))
@@ -129,7 +129,7 @@ def _parse_any(file: TextFile, delimiter: str, layout: Layout, quoting: int = cs
 
 
 def _parse_regular(
-    file: TextFile, delimiter: str, layout: Layout, start: str, plain: set[int], conventions: Conventions
+    file: TextFile, delimiter: str, layout: Outline, start: str, plain: set[int], conventions: Conventions
 ) -> Grid | None:
     """The file as Arrow parses it, or None wherever that might differ from ``_parse_any``."""
     if f'{delimiter} "' in start or not delimiter.isascii():

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from bbvi.data.readers.cells import Conventions
 from bbvi.data.readers.columns import UNNAMED, ArrowColumn, assemble, convert, labels_rows, left_out
-from bbvi.data.readers.layout import Layout, Record
+from bbvi.data.readers.layout import Outline, Record
 from bbvi.data.readers.summaries import count_data
 from bbvi.data.table import Table
 from bbvi.errors import InputError
@@ -44,7 +44,7 @@ class Grid:
         return self.cells(row)[0].casefold().rstrip(":.")
 
 
-def collect(records: Iterable[Record], layout: Layout) -> Grid:
+def collect(records: Iterable[Record], layout: Outline) -> Grid:
     """The data's records as columns of strings, padded to the header's width."""
     width, first, blanks = len(layout.names), layout.first_line, layout.blank_is_row
     records = (r for r in records if r.line >= first and (len(r.cells) > 1 or blanks or r.filled))
@@ -58,7 +58,7 @@ def collect(records: Iterable[Record], layout: Layout) -> Grid:
     return Grid(list(map(pa.chunked_array, chunks)), np.hstack(places))
 
 
-def to_table(grid: Grid, layout: Layout, conventions: Conventions) -> Table:
+def to_table(grid: Grid, layout: Outline, conventions: Conventions) -> Table:
     names, notes, filled = layout.names, layout.notes, grid.filled()
     keep = _data_rows(grid, filled, notes, conventions)
     arrays = grid.columns if keep.all() else [column.filter(keep) for column in grid.columns]

@@ -35,7 +35,7 @@ class Record:
         return first.startswith(("# ", "##")) or (first[:1] == "#" and " " in first and self.filled == [0])
 
 
-class Layout(NamedTuple):
+class Outline(NamedTuple):
     names: list[str]  # "" where the header has none
     first_line: int  # of the data
     notes: list[str]
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     units: dict[str, str]  # by name, from a row of them
 
 
-def find_layout(sample: list[Record], header: bool | int | None) -> Layout:
+def find_layout(sample: list[Record], header: bool | int | None) -> Outline:
     """Find the header among the first records: below titles and comments, and above the numbers."""
     filled = [record for record in sample if record.filled]
     content = [record for record in filled if not record.is_comment]
@@ -69,7 +69,7 @@ def find_layout(sample: list[Record], header: bool | int | None) -> Layout:
         notes.append("Took a row of numbers for the column names; data.header=false reads it as data.")
     stated = next((r.cells for r in content if head and head.line < r.line < first_line), [])
     units = {n: f"[{unit}]" for n, cell in zip(names, stated, strict=False) if (unit := cell.strip("([-]) "))}
-    return Layout(names, below[0].line, notes, len(names) == 1 and any(r.cells for r in below[::2]), units)
+    return Outline(names, below[0].line, notes, len(names) == 1 and any(r.cells for r in below[::2]), units)
 
 
 def _names(cells: list[str], body: list[list[str]]) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, distributions
 
 from bbvi.conjugate.factors import LOG_2PI
-from bbvi.conjugate.features import Dense, Features, Products
+from bbvi.conjugate.features import DenseFeatures, Features, Products
 from bbvi.conjugate.joint_factors import NormalGamma, NormalWishart, cholesky
 from bbvi.core.latent import Latent, Values
 from bbvi.data.dataset import Batch
@@ -93,7 +93,7 @@ class DiagonalComponents:
         return pack_diagonal(constant, normal.linear, normal.precision.expand(self.shape), self.noise)
 
     def features(self, x: Tensor) -> Features:
-        return Dense(torch.cat([x.new_ones(1, len(x)), x.T, x.T**2]), x)
+        return DenseFeatures(torch.cat([x.new_ones(1, len(x)), x.T, x.T**2]), x)
 
     def central(self, q: NormalGamma) -> tuple[Tensor, Tensor]:
         return q.loc, (q.precision.concentration - 1) / q.precision.rate
