@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bbvi.auto import sizing
+from bbvi.auto import sizing, structure
 from bbvi.auto.descent import Descent
 from bbvi.auto.modes import Search
 from bbvi.auto.outcome import NARROWER, asked_family, check_proper, examiner
@@ -27,6 +27,7 @@ from bbvi.torch_state import generator
 from bbvi.updates.base import Curves, FamilyUpdate
 from bbvi.updates.minibatch import MinibatchNatural
 from bbvi.updates.natural import Natural
+from bbvi.updates.nested import Nested
 from bbvi.updates.quasi_newton import QuasiNewton
 from bbvi.updates.race import Race
 
@@ -35,15 +36,17 @@ REPEATS = 12
 RACE_STEPS, RACE_TOLERANCE, RACE_BUDGET = 25, 1.0, 10.0  # the budget is in nominal seconds
 START_SHARE = 4  # finding a start for another kind of step takes at most one in so many of a capped run's
 JUMP_DRAWS = 4096
-FLOW_STEPS = 1500  # that `auto` gives a flow
+SKETCH_STEPS, DENSE_SKETCH_STEPS = 12, 25  # with effects, which it fits badly, and without
+NEARLY_GAUSSIAN = 0.3  # the sd of the log ratios, below which a full-rank fit needs no survey
 
 
 def begin(problem: Problem) -> list[Stage]:
     """Put the guide at its start, and return the stages."""
-    shape, cap = sizing.structure(problem.estimator, problem.choice), problem.settings.max_steps
+    surveys, cap = _surveys(problem), problem.settings.max_steps
+    shape = sizing.structure(problem.estimator, problem.choice, sketch=surveys)
     if problem.choice == "auto":
         problem.choice = "structured" if shape.blocks else "full_rank"
-    plan = stages(problem, shape)
+    plan = _sketch(problem, shape) if surveys else stages(problem, shape)
     rows, few = getattr(plan[0], "rows", 0), _draws(problem, shape)[0]
     estimator, settings = problem.on_subset(rows), problem.settings
     affordable = settings.effort * RACE_BUDGET / (RACE_STEPS * estimator.target.cost(few))
@@ -58,13 +61,12 @@ def begin(problem: Problem) -> list[Stage]:
     return plan
 
 
-def stages(problem: Problem, shape: Structure) -> list[Stage]:
+def stages(problem: Problem, shape: Structure, *, sketched: bool = False) -> list[Stage]:
     """Rough fits on few draws and rows find the posterior; a fine one on many draws finishes the Gaussian."""
-    settings, estimator, trace = problem.settings, problem.estimator, problem.joint.trace
-    target, (few, many) = estimator.target, _draws(problem, shape)
+    settings = problem.settings
+    target, (few, many) = problem.estimator.target, _draws(problem, shape)
     refinement = settings.family if settings.family in REFINEMENTS and target.layout.size else "adjusted"
-    tests_jumps = settings.estimator == "auto" and trace.watch.may_jump and not estimator.scored
-    jumps: list[Stage] = [Jumps()] if tests_jumps and target.layout.size else []
+    jumps = _jumps(problem)
     plan: list[Stage]
     if problem.descends:
         plan = [Descent(), *jumps] if jumps else []
@@ -78,14 +80,17 @@ def stages(problem: Problem, shape: Structure) -> list[Stage]:
     else:
         fine = Naturally(40 if shape.blocks else 200, many, FINE * _slack(problem), repeats=REPEATS)
         around = [_optimised(problem, few, ROUGH), fine, _optimised(problem, many)]
-        search = [Searching(draws=few, tolerance=ROUGH * _slack(problem))] if _searches(problem) else []
-        plan = [*_rough(problem, few), *search, *(around if target.parameters else [fine]), *jumps]
+        plan = [
+            *_rough(problem, few, sketched),
+            *_search(problem, few),
+            *(around if target.parameters else [fine]),
+            *jumps,
+        ]
         if refinement != "adjusted":
             last = Descent() if REFINEMENTS[refinement].overfits else _optimised(problem, many)
             plan.append(replace(last, family=refinement))
     if settings.family == "auto" and settings.early_stopping is not False and corrects(problem):
-        plain = not (problem.descends or problem.batched or settings.draws) and settings.objective == "elbo"
-        plan.append(Diagnose(escalates=plain))
+        plan.append(Diagnose())
     return plan
 
 
@@ -101,6 +106,10 @@ def _searches(problem: Problem) -> bool:
     return fixed and target.layout.size > 0 and problem.settings.objective == "elbo" and problem.model.scouted
 
 
+def _search(problem: Problem, draws: int) -> list[Stage]:
+    return [Searching(draws=draws, tolerance=ROUGH * _slack(problem))] if _searches(problem) else []
+
+
 def _draws(problem: Problem, shape: Structure) -> tuple[int, int]:
     asked, estimator = problem.settings.draws, problem.estimator
     return asked or sizing.few_draws(estimator, shape), asked or sizing.many_draws(estimator, shape)
@@ -113,11 +122,53 @@ def _slack(problem: Problem) -> float:
     return max(1.0, size / 200) ** (1 if problem.estimator.noisy else 0.5)
 
 
-def _rough(problem: Problem, draws: int) -> list[Stage]:
-    trace, slack = problem.joint.trace, _slack(problem)
-    plan: list[Stage] = [
+def _surveys(problem: Problem) -> bool:
+    """Whether q may be a `Conditional`, which takes smooth densities, all the rows, and draws of its own."""
+    settings, estimator = problem.settings, problem.estimator
+    free = settings.family == "auto" and settings.objective == "elbo" and settings.early_stopping is not False
+    other = (
+        problem.descends
+        or problem.batched
+        or settings.draws
+        or estimator.noisy
+        or estimator.target.parameters
+    )
+    return free and not other and structure.may_have(estimator.target)
+
+
+def _sketch(problem: Problem, shape: Structure) -> list[Stage]:
+    draws = _draws(problem, shape)[0]
+    limit = SKETCH_STEPS if shape.blocks or problem.estimator.target.layout.recentred else DENSE_SKETCH_STEPS
+    return [*_on_subsets(problem, draws), Sketch(limit, draws, ROUGH * _slack(problem))]
+
+
+def _gaussian_after_all(problem: Problem) -> list[Stage]:
+    """The stages that go on from a sketch."""
+    shape = sizing.structure(problem.estimator, "auto")
+    problem.choice = "structured" if shape.blocks else "full_rank"
+    problem.guide.family = Family(problem.guide.family.frame.widened(shape), {})
+    problem.guide.modes.hold({})
+    return stages(problem, shape, sketched=True)
+
+
+def _jumps(problem: Problem) -> list[Stage]:
+    may_jump = problem.joint.trace.watch.may_jump and problem.estimator.target.layout.size
+    return (
+        [Jumps()]
+        if may_jump and problem.settings.estimator == "auto" and not problem.estimator.scored
+        else []
+    )
+
+
+def _on_subsets(problem: Problem, draws: int) -> list[Stage]:
+    return [
         Naturally(100, draws, ROUGH, rows, rough=True) for rows in sizing.subsets(problem.estimator.target)
     ]
+
+
+def _rough(problem: Problem, draws: int, sketched: bool = False) -> list[Stage]:
+    trace, slack = problem.joint.trace, _slack(problem)
+    plan = [] if sketched else _on_subsets(problem, draws)
     if trace.differentiable and any(site.recentred for site in trace.sites.values()):
         plan.append(Naturally(5, draws, 2 * ROUGH * slack, repeats=REPEATS, recentres=True))
     return [*plan, Naturally(100, draws, ROUGH * slack, repeats=REPEATS, rough=True)]
@@ -242,6 +293,61 @@ class Naturally(OnFixedDraws, kind="natural"):
 
 
 @dataclass(frozen=True)
+class Sketch(OnFixedDraws, kind="sketch"):
+    """A few natural steps, which give the units in which to look for structure."""
+
+    def update(self, problem: Problem) -> Natural:
+        return Natural(
+            problem.estimator, Family(problem.guide.family.frame, {}), self.noise(problem), self.tolerance
+        )
+
+    def after(self, problem: Problem, update: FamilyUpdate) -> list[Stage]:
+        super().after(problem, update)
+        frame, seed = update.family.frame, problem.settings.seed
+        settled = update.converged and not frame.blocks and not problem.estimator.target.layout.recentred
+        if not (settled and update.step().log_ratios.std() < NEARLY_GAUSSIAN):
+            problem.nesting = structure.nested(problem.estimator, frame, seed)
+        if problem.nesting:
+            return [*_search(problem, self.draws), Commit()]
+        return _gaussian_after_all(problem)[settled and update.stationary :]  # a rough fit needs no repeat
+
+
+@dataclass(frozen=True)
+class Commit(Action, kind="commit"):
+    """To the conditional family, unless the search has found several modes, or one with no structure."""
+
+    def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
+        frame, modes = problem.guide.family.frame, problem.guide.modes.values
+        if modes and Shares.from_tensors(modes).frames:
+            problem.nesting = None
+        elif not torch.equal(frame.loc, problem.nesting.frame.loc):
+            problem.nesting = structure.nested(problem.estimator, frame, problem.settings.seed)
+        problem.choice = "conditional"
+        return [Nesting()] if problem.nesting else _gaussian_after_all(problem)
+
+
+@dataclass(frozen=True)
+class Nesting(Stage, kind="nested"):
+    def update(self, problem: Problem) -> Nested | None:
+        made, problem.nesting = problem.nesting, None
+        return made or structure.nested(problem.estimator, problem.guide.family.frame, problem.settings.seed)
+
+    def step(self, problem: Problem, update: Any, batch: Batch | None) -> Curves:
+        estimate = update.step()
+        problem.guide.family = update.family
+        return {**estimate.terms()}
+
+    def epochs(self, problem: Problem, update: Any) -> float:
+        return 1.0
+
+    def after(self, problem: Problem, update: FamilyUpdate) -> list[Stage]:
+        if not (update.stationary and update.bounds[-1] > problem.ending.bound - 3 * _slack(problem)):
+            return _gaussian_after_all(problem)
+        problem.ending = Ending(update.bounds[-1], 0.0, converged=True, stationary=True)
+        return [*_jumps(problem), Diagnose()]
+
+
+@dataclass(frozen=True)
 class Recentre(Action, kind="recentre"):
     visit: int = 0
 
@@ -285,29 +391,21 @@ class Jumps(Action, kind="jumps"):
 
     def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
         family, count = problem.guide.family, problem.estimator.target.affordable(1.0, 256, JUMP_DRAWS)
+        if conditional := problem.choice == "conditional":
+            family = Family(family.frame, {})
         noise = family.noise(count, generator(problem.settings.seed, 0, 0), matched=False)
         if not (scored := problem.estimator.jumps(family, noise)):
             return rest
         problem.use(estimator_for(problem.joint, problem.settings, scored))
         problem.descends |= problem.batched
         problem.guide.modes.hold({})
-        return stages(problem, family.frame.structure)
+        return _gaussian_after_all(problem) if conditional else stages(problem, family.frame.structure)
 
 
 @dataclass(frozen=True)
 class Diagnose(Action, kind="diagnose"):
-    """Checks and corrects the draws, and if that fails moves up to a richer family."""
-
-    escalates: bool = True
+    """Checks and corrects the draws."""
 
     def act(self, problem: Problem, rest: list[Stage]) -> list[Stage]:
-        richer = sizing.richer(problem.estimator, problem.choice) if self.escalates else None
-        found = examiner(problem).diagnose(correct=True, hasty=bool(richer))
-        if not richer or found.reliable or found.only_moments:
-            problem.diagnosis = found
-            return rest
-        family, problem.choice = problem.guide.family, richer
-        problem.guide.family = Family(frame := family.frame.full_rank(), family.logits)
-        if richer in REFINEMENTS:
-            return [Descent(FLOW_STEPS, richer), self]
-        return [Naturally(200, sizing.many_draws(problem.estimator, frame.structure)), self]
+        problem.diagnosis = examiner(problem).diagnose(correct=True)
+        return rest

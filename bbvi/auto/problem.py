@@ -64,6 +64,7 @@ class Problem:
         self.starts: list[Family] = []  # until they have raced
         self.ending = Ending()  # of the stage before
         self.retreat: Values | None = None  # q before a re-centring that has yet to prove itself
+        self.nesting: Any = None  # the update that a survey has just made, so that its stage need not
         self.diagnosis: Any = None  # of q as it stands
         self.steps = self.stage_steps = 0
         if settings.validation and loop.loader:

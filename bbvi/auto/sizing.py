@@ -10,14 +10,16 @@ from bbvi.objectives.estimator import Estimator
 
 SMALL, SMALL_BUDGET = 64, 0.01  # dimensions and nominal seconds; beyond them, effects and locals get blocks
 MOST_HEAD, MOST_DENSE_BY_CHOICE, MOST_DENSE = 300, 1000, 3000
-MOST_FLOW_BY_CHOICE, MOST_FLOW = 30, 1000
+MOST_FLOW = 1000
 FIRST_ROWS, GROWTH = 2048, 8
 STEP_BUDGET = 0.25  # nominal seconds, above which a step takes no more draws than it must
-ESCALATION_BUDGET = 10.0
 
 
-def structure(estimator: Estimator, family: str) -> Structure:
-    """Dense where that is cheap or needed, and otherwise dense for the globals alone."""
+def structure(estimator: Estimator, family: str, *, sketch: bool = False) -> Structure:
+    """Dense where that is cheap or needed, and otherwise dense for the globals alone.
+
+    A ``sketch`` only shows a model's structure, so it leaves out what is costly.
+    """
     layout, joint = estimator.target.layout, estimator.target.joint
     blocks = layout.blocks()
     dense = layout.size - sum(count * width for count, width in blocks)
@@ -25,12 +27,11 @@ def structure(estimator: Estimator, family: str) -> Structure:
         dense, blocks = layout.size, []
     elif family != "structured" and not any(joint.sites[name].local for name in estimator.scored):
         small = layout.size <= SMALL and estimator.target.cost(8 * layout.size) < SMALL_BUDGET
-        if small or (
-            layout.size <= MOST_DENSE_BY_CHOICE and (any(s.joint for s in layout.effects) or joint.coupled)
-        ):
+        tangled = joint.coupled or any(site.joint and len(site.shape) == 1 for site in layout.effects)
+        if small or (tangled and layout.size <= MOST_DENSE_BY_CHOICE and not sketch):
             dense, blocks = layout.size, []
     # Nested or crossed effects trade off against each other, which q sees only if the fewer are in the head.
-    while len(blocks) > 1 and (wider := dense + blocks[0][0] * blocks[0][1]) <= MOST_HEAD:
+    while not sketch and len(blocks) > 1 and (wider := dense + blocks[0][0] * blocks[0][1]) <= MOST_HEAD:
         if estimator.target.cost(5 * wider) > STEP_BUDGET:
             break
         dense, blocks = wider, blocks[1:]
@@ -66,20 +67,6 @@ def subsets(target: Target) -> list[int]:
     counts = [len(target.data) // GROWTH**power for power in range(12, 0, -1)]
     counts = [count for count in counts if count >= FIRST_ROWS]
     return counts if counts and not target.layout.effects and target.exchangeable else []
-
-
-def richer(estimator: Estimator, family: str) -> str | None:
-    """The family that `auto` moves up to, if there is one within the budget."""
-    target, size = estimator.target, estimator.target.layout.size
-    if estimator.noisy or not size:
-        return None
-    if family == "structured":
-        cheap = (
-            size <= MOST_DENSE_BY_CHOICE and 30 * (target.cost(3 * size) + 1e-9 * size**3) < ESCALATION_BUDGET
-        )
-        return "full_rank" if cheap else None
-    cheap = size <= MOST_FLOW_BY_CHOICE and 1500 * target.cost(64) < ESCALATION_BUDGET
-    return "flow" if family == "full_rank" and cheap else None
 
 
 def _refuse_if_too_large(target: Target, shape: Structure, family: str) -> None:

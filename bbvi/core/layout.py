@@ -25,6 +25,7 @@ class Layout:
             (s for s in continuous if not s.local and _are_effects(s)), key=lambda s: s.size
         )
         self.globals = [s for s in continuous if not s.local and not _are_effects(s)] + self.effects
+        self.recentred = [site for site in continuous if site.recentred]
         self.rows, self.width = rows, sum(site.size for site in self.locals)
         self.shared = sum(site.size for site in self.globals)
         self.size = self.shared + rows * self.width
@@ -34,6 +35,11 @@ class Layout:
         runs = [(site.size, site.shape[-1] if len(site.shape) > 1 else 1) for site in self.effects]
         runs += [(self.rows * self.width, self.width)] if self.locals else []
         return [(size // width, width) if width <= WIDEST_BLOCK else (size, 1) for size, width in runs]
+
+    def places(self) -> Values:
+        """Each latent's coordinates."""
+        parts = self.unpack(*self.split(torch.arange(self.size)[None]))
+        return {name: part.flatten() for name, part in parts.items()}
 
     def split(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the globals, (draws, shared), and of the locals, (draws, rows, width)."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from bbvi.core.latent import Values
+from bbvi.families.conditional import Conditional
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.families.refinement import Refinement
 from bbvi.torch_state import CPU
@@ -37,7 +38,7 @@ class Draws(NamedTuple):
 class Family:
     """``logits`` has each discrete latent's categorical factors; a Bernoulli factor has two categories."""
 
-    continuous: Gaussian | Refinement
+    continuous: Gaussian | Refinement | Conditional
     logits: Values
 
     @property
@@ -46,7 +47,7 @@ class Family:
 
     @property
     def has_score(self) -> bool:
-        return type(self.continuous).score is not Refinement.score
+        return type(self.continuous).score not in (Refinement.score, Conditional.score)
 
     def independent_noise(self, count: int, random: torch.Generator) -> Noise:
         return self._with_uniforms(torch.randn(count, len(self.frame.loc), generator=random), random)

@@ -134,10 +134,20 @@ class Gaussian:
         blocks = [factor * block for block in self.blocks]
         return Gaussian(self.loc, factor * self.scale, factor * self.coupling, blocks)
 
-    def full_rank(self) -> Gaussian:
-        """The same distribution, with every coordinate in the head."""
-        size = len(self.loc)
-        return Gaussian(self.loc, self.times(torch.eye(size)).T, torch.zeros(0, size), [])
+    def widened(self, structure: Structure) -> Gaussian:
+        """The same distribution, with its first runs of blocks in the head."""
+        columns = self.times(torch.eye(structure.dense, len(self.loc))).T
+        blocks = self.blocks[len(self.blocks) - len(structure.blocks) :]
+        return Gaussian(self.loc, columns[: structure.dense], columns[structure.dense :], blocks)
+
+    def conditional_sd(self) -> Tensor:
+        """Of each coordinate, given all the others."""
+        tail = [block.inverse().square().sum(1).flatten() for block in self.blocks]
+        head = self.score(torch.eye(len(self.scale), len(self.loc)))[:, : len(self.scale)]
+        leaning = self._by_block(
+            torch.cat([self.scale, self.coupling]).T, lambda block, run: _product(block.inverse(), run)
+        )
+        return torch.cat([head.square().sum(0) + (leaning.T @ head).square().sum(0), *tail]).rsqrt()
 
     def reset(self, chosen: Tensor) -> Gaussian:
         """With the chosen coordinates made standard normal and independent of the others."""

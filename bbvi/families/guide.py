@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bbvi.core.centring import Pull
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
+from bbvi.families.conditional import Conditional
 from bbvi.families.encoder import Encoder
 from bbvi.families.family import Family
 from bbvi.families.flow import Flow
@@ -29,10 +30,10 @@ class Tensors(nn.Module):
 
     @property
     def values(self) -> Values:
-        return dict(self.named_parameters(remove_duplicate=False))
+        return {k.replace("%2E", "."): v for k, v in self.named_parameters(remove_duplicate=False)}
 
     def hold(self, values: Mapping[str, Tensor]) -> None:
-        self._parameters = {name: nn.Parameter(value.detach(), False) for name, value in values.items()}
+        self._parameters = {k.replace(".", "%2E"): nn.Parameter(v.detach(), False) for k, v in values.items()}
 
 
 class Guide(nn.Module):
@@ -41,6 +42,7 @@ class Guide(nn.Module):
     Attributes:
         gaussian: a Gaussian on the unconstrained vector of the latents that no part below covers.
         adjusted, mean_field, low_rank, flow: at most one `Refinement`, whose frame that Gaussian is.
+        conditional: a `Conditional`, which takes the place of that Gaussian.
         logits: a categorical factor for each element of the discrete latents among them.
         pulls: how the latents of a hierarchy are re-centred, which fixes that vector's coordinates.
         modes: a rough Gaussian for each of the posterior's modes, if it has several; the first is q's.
@@ -56,7 +58,8 @@ class Guide(nn.Module):
         super().__init__()
         self.settings = settings
         self.register_buffer("converged", torch.tensor(False))
-        self.gaussian, self.logits, self.pulls, self.modes, self.factors = (Tensors() for _ in range(5))
+        self.gaussian, self.conditional, self.logits = Tensors(), Tensors(), Tensors()
+        self.pulls, self.modes, self.factors = Tensors(), Tensors(), Tensors()
         self.custom: Callable[..., Any] | None = settings.guide
         self.reached: nn.Module | None = None  # weights that it names but does not hold
         self.auxiliary: nn.Module | None = None  # those of the user's objective
@@ -70,7 +73,10 @@ class Guide(nn.Module):
     @property
     def family(self) -> Family:
         """q of the latents that neither the encoder nor the user's guide covers."""
-        return Family(self.refinement or Gaussian.from_tensors(self.gaussian.values), self.logits.values)
+        frame, held = Gaussian.from_tensors(self.gaussian.values), self.conditional.values
+        return Family(
+            Conditional.from_tensors(frame, held) if held else self.refinement or frame, self.logits.values
+        )
 
     @family.setter
     def family(self, family: Family) -> None:
@@ -79,6 +85,9 @@ class Guide(nn.Module):
         if isinstance(family.continuous, Refinement):
             self.add_module(family.continuous.name, family.continuous)
         self.gaussian.hold(family.frame.tensors())
+        self.conditional.hold(
+            family.continuous.tensors() if isinstance(family.continuous, Conditional) else {}
+        )
         self.logits.hold(family.logits)
 
     def refined(self, name: str, frame: Gaussian) -> Refinement:
@@ -99,20 +108,6 @@ class Guide(nn.Module):
             with torch.no_grad():
                 self.family = Family(refinement.gaussian(), self.logits.values)
         self.logits.requires_grad_(False)
-
-    @property
-    def strayed(self) -> bool:
-        """Whether q has moved so far that its frame no longer gives it fitting units."""
-        offsets = self.refinement.offsets() if self.refinement else []
-        return any(bool((offset.abs() > 1).any()) for offset in offsets)
-
-    def anchor(self) -> list[nn.Parameter]:
-        """As `Refinement.anchor`."""
-        if (refinement := self.refinement) is None:
-            return []
-        reset = refinement.anchor()
-        self.gaussian.hold(refinement.frame.tensors())
-        return reset
 
     def hold_coordinates(self, joint: Joint) -> None:
         held = {"recentred": torch.tensor(joint.recentre)}
@@ -144,7 +139,7 @@ class Guide(nn.Module):
         for name, part in self.named_children():
             if isinstance(part, Tensors):
                 part.hold({key: value.clone() for key, value in within(state, name).items()})
-        if self.gaussian.values:
+        if self.gaussian.values and not self.conditional.values:
             self.family = Family(Gaussian.from_tensors(self.gaussian.values), self.logits.values)
         for name in REFINEMENTS:
             if within(state, name):

@@ -147,7 +147,7 @@ def test_nested_effects_written_side_by_side_match_quadrature():
         for sd in sds
     ]
     posterior = bbvi.fit(model, {"y": y, "parent": parent, "child": child}, observed="y")
-    assert posterior.metrics["family"] == "structured"
+    assert posterior.metrics["family"] == "conditional"
     assert error(posterior.sample(4000)["upper_sd"], *grid_moments(np.array(log_density), sds)) < 0.15
 
 

@@ -66,7 +66,7 @@ def random_gaussian(structure, seed):
 
 
 def as_torch(gaussian):
-    matrix = gaussian.full_rank().scale
+    matrix = gaussian.widened(Structure(len(gaussian.loc), [])).scale
     return MultivariateNormal(gaussian.loc, (matrix @ matrix.T + (matrix @ matrix.T).T) / 2)
 
 
@@ -153,7 +153,10 @@ def test_small_discrete_locals_are_summed_exactly():
 @given(structure=structures, seed=st.integers(0, 1000))
 def test_a_structured_gaussian_equals_its_dense_matrix(structure, seed):
     outer, inner = random_gaussian(structure, seed), random_gaussian(structure, seed + 1)
-    matrix, vectors = outer.full_rank().scale, torch.randn(4, len(outer.loc), generator=generator(seed))
+    matrix, vectors = (
+        outer.widened(Structure(len(outer.loc), [])).scale,
+        torch.randn(4, len(outer.loc), generator=generator(seed)),
+    )
     torch.testing.assert_close(outer.whiten(vectors), vectors @ matrix)
     torch.testing.assert_close(
         outer.after(inner).transport(vectors)[0], outer.transport(inner.transport(vectors)[0])[0]
