@@ -12,6 +12,7 @@ from torch.distributions import (
     Beta,
     Binomial,
     Categorical,
+    Chi2,
     GeneralizedPareto,
     Geometric,
     Independent,
@@ -39,6 +40,8 @@ def sample(distribution: Any, shape: tuple[int, ...] = ()) -> Tensor:
     base = elementary(distribution)
     if type(base) is LKJCholesky:
         return _onion(base, shape)
+    if type(base) is Wishart:
+        return _bartlett(base, shape)
     if type(base) is MixtureSameFamily:  # torch needs the weights and the components to share a shape
         base = base.expand(torch.broadcast_shapes(base.batch_shape, base.mixture_distribution.batch_shape))
     return base.sample(torch.Size(shape)) if shape else base.sample()
@@ -54,6 +57,14 @@ def _onion(prior: LKJCholesky, shape: tuple[int, ...]) -> Tensor:
     directions = torch.randn(*lengths.shape, prior.dim, dtype=rows.dtype).tril()
     below = lengths.sqrt()[..., None] * directions / directions.norm(dim=-1, keepdim=True)
     return pad(below, (0, 0, 1, 0)) + pad((1 - lengths).sqrt(), (1, 0), value=1.0).diag_embed()
+
+
+def _bartlett(prior: Wishart, shape: tuple[int, ...]) -> Tensor:
+    """torch draws again, and warns, whenever a draw is not singular."""
+    squares = Chi2(prior.df[..., None] - torch.arange(prior.event_shape[0])).sample(shape)
+    triangle = torch.randn(prior._extended_shape(shape), dtype=squares.dtype).tril(-1)
+    root = prior.scale_tril @ (triangle + squares.sqrt().diag_embed())
+    return root @ root.mT
 
 
 def normal_log_prob(loc: Tensor, scale: Tensor, value: Tensor) -> Tensor:

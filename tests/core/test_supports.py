@@ -192,6 +192,13 @@ def test_a_likelihood_with_an_awkward_support_gives_what_quadrature_gives(name):
     assert np.isfinite(posterior.predict({"y": np.array(y)}).to_numpy()).all()
 
 
+def test_wishart_draws_have_the_known_moments():
+    prior = PRIORS["covariance"]()
+    with seeded(0):
+        draws = sample(prior, (20_000,))
+    torch.testing.assert_close((draws.mean(0), draws.var(0)), (prior.mean, prior.variance), rtol=0.05, atol=0)
+
+
 def test_a_mixture_of_counts_is_a_discrete_prior():
     def model(latent, batch):
         latent("other", dist.Normal(0.0, 1.0))
