@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ from bbvi.core.checks import review
 from bbvi.core.latent import Values
 from bbvi.core.result import Result
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.diagnostics.limits import MOST_ERROR
+from bbvi.diagnostics.parameters import centres_and_widths, errors
 from bbvi.networks.products import quick_products
 from bbvi.objectives.evaluator import Evaluator
 from bbvi.objectives.loss import chunk_rows, row_elbos
@@ -32,7 +35,6 @@ POOL_DRAWS, MOST_LOCALS, POOL_ELEMENTS = 2000, 4096, 2**22
 ACTIVE = 0.01  # variance of a unit's mean over the rows (Burda et al. 2016)
 SAMPLE_ROWS = 500
 CHECKED_STEPS = 100  # a shorter run is not worth checking
-MOST_ERROR = 0.25  # of a median in half-widths of the central 68%, and of the log of that half-width
 COLLAPSE = (
     "The posterior has collapsed: no latent unit depends on the row. Either the columns are independent, or "
     "the fit needs more steps, kl_warmup=1000, free_bits=0.1 or a lower kl_weight."
@@ -205,12 +207,8 @@ def _check(problem: Problem, result: Result, draws: Values) -> None:
     if not judged or (found := pilot.reference(problem, start)) is None or not found[0].reliable:
         return
     theirs, share = found[0].approximation.sample(POOL_DRAWS, 0), len(found[1]) / len(problem.data)
-    errors = {
-        k: _error(v, theirs[k], share, bool(sites[k].categories))
-        for k, v in judged.items()
-        if share == 1 or k in shared
-    }
-    if errors and errors[name := max(errors, key=errors.__getitem__)] > MOST_ERROR:
+    gaps = {k: _error(v, theirs[k], share) for k, v in judged.items() if share == 1 or k in shared}
+    if gaps and gaps[name := max(gaps, key=gaps.__getitem__)] > MOST_ERROR:
         cause = (
             NARROW
             if problem.guide.encoder
@@ -218,7 +216,7 @@ def _check(problem: Problem, result: Result, draws: Values) -> None:
         )
         result.reliable = False
         result.advice.append(
-            f"q differs from the posterior of {name!r} by {errors[name]:.1f}, in sds or log widths. {cause}"
+            f"q differs from the posterior of {name!r} by {gaps[name]:.1f}, in sds or log widths. {cause}"
         )
     elif share == 1:
         result.reliable = True
@@ -226,19 +224,15 @@ def _check(problem: Problem, result: Result, draws: Values) -> None:
         result.log_evidence = found[0].log_evidence
 
 
-def _error(own: Tensor, theirs: Tensor, share: float, discrete: bool) -> float:
+def _error(own: Tensor, theirs: Tensor, share: float) -> float:
     """``theirs`` are from a ``share`` of the rows, which widens them and leaves their place uncertain."""
-    summaries = []
-    for draws in (own.double(), theirs.double()):
-        low, middle, high = draws.sort(0).values[[int(len(draws) * level) for level in (0.16, 0.5, 0.84)]]
-        summaries.append((draws.mean(0), draws.std(0) + 0.05) if discrete else (middle, (high - low) / 2))
-    (centre, width), (their_centre, their_width) = summaries
-    if share < 1:  # what each row adds to the precision is alike, unless the prior has most of the say
-        errors = (
-            (their_width * math.sqrt(share) / width)
-            .log()
-            .maximum((centre - their_centre).abs() / their_width - 4)
-        )
-    else:
-        errors = (width / their_width).log().abs().maximum((centre - their_centre).abs() / their_width)
-    return errors.nan_to_num(0.0).max().item()
+    mine, reference = (
+        centres_and_widths(draws, torch.ones(len(draws), device=CPU)) for draws in (own.cpu(), theirs)
+    )
+    if share == 1:
+        return errors(mine, reference).max()
+    # What each row adds to the precision is alike, unless the prior has most of the say.
+    (centre, width), (their_centre, their_width) = mine, reference
+    with np.errstate(divide="ignore", invalid="ignore"):
+        narrower = np.log(their_width * math.sqrt(share) / width)
+        return np.nan_to_num(np.fmax(narrower, np.abs(centre - their_centre) / their_width - 4)).max()

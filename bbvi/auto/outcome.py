@@ -36,7 +36,7 @@ NARROW = "so its intervals are too narrow. Use family=auto."
 REMEDIES = {
     "mean_field": f"family=mean_field leaves out the correlations between latents, {NARROW}",
     "low_rank": f"family=low_rank leaves out some correlations, {NARROW}",
-    "auto": "Its intervals are probably too narrow. Try firmer priors, or rewrite the model, or use MCMC.",
+    "auto": "effort={effort:g} spends four times as much on correcting the draws.",
 }
 
 
@@ -56,7 +56,8 @@ def examiner(problem: Problem) -> Examiner:
     logits = {site.name: family.logits[site.name].detach() for site in target.discrete}
     smooth = joint.trace.differentiable and not (problem.estimator.scored and joint.trace.watch.may_jump)
     target = Shares.from_tensors(problem.guide.modes.values).of(target, 0)
-    return Examiner(target, Family(family.continuous, logits), problem.settings.seed, smooth=smooth)
+    seed, effort = problem.settings.seed, problem.settings.effort
+    return Examiner(target, Family(family.continuous, logits), seed, smooth=smooth, effort=effort)
 
 
 def _other_modes(problem: Problem, shares: Shares, correct: bool) -> Iterator[Diagnosis]:
@@ -68,7 +69,8 @@ def _other_modes(problem: Problem, shares: Shares, correct: bool) -> Iterator[Di
         )
         noise = Family(frame, {}).fixed_noise(sizing.many_draws(estimator, frame.structure), generator(seed))
         family = Family(fitted(estimator, frame, noise, FINISHED)[0], {})
-        yield Examiner(estimator.target, family, seed, smooth=True).diagnose(correct=correct)
+        effort = problem.settings.effort
+        yield Examiner(estimator.target, family, seed, smooth=True, effort=effort).diagnose(correct=correct)
 
 
 def cause_of_failure(problem: Problem) -> InputError:
@@ -124,6 +126,7 @@ def outcome(problem: Problem, converged: bool, *, correct: bool) -> Result:
         diagnosis.reliable and shares.complete,
         _advice(diagnosis, settings, converged) + on_modes + on_priors,
         metrics,
+        [(draws, chains, sound and shares.complete) for draws, chains, sound in diagnosis.parts],
     )
 
 
@@ -135,11 +138,12 @@ def _advice(diagnosis: Diagnosis, settings: Settings, converged: bool) -> list[s
             "Raise or remove max_steps or max_epochs." if capped else "Check that the posterior is proper."
         )
         advice.append(f"The optimiser stopped while the ELBO might still rise. {remedy}")
-    if diagnosis.only_moments:
-        advice.append(f"The chains settled, but {problem}. Read its quantiles, or firm up its prior.")
-    elif problem:
-        remedy = REMEDIES.get(settings.family, "Use family=auto, which corrects what a family misses.")
-        advice.append(f"The fit differs from the posterior, and {problem}. {remedy * converged}".strip())
+    if problem:
+        other = "Use family=auto, which corrects what a family misses."
+        remedy = REMEDIES.get(settings.family, other).format(effort=4 * settings.effort)
+        advice.append(f"{problem} {remedy}" if converged else problem)
+    if diagnosis.remark:
+        advice.append(diagnosis.remark)
     if failed := diagnosis.importance.failed:
         advice.append(f"The density is not finite at {failed:.2%} of q's draws, which count as impossible.")
     return advice

@@ -68,11 +68,6 @@ class Pool(Approximation):
     def weighted(self) -> tuple[Values, Tensor]:
         return self.draws, self.weights
 
-    def blended(self, other: Pool) -> Pool:
-        """An even mixture of the two."""
-        draws = {name: torch.cat([value, other.draws[name]]) for name, value in self.draws.items()}
-        return Pool(draws, torch.cat([self.weights, other.weights]) / 2)
-
     def snapshot(self) -> dict[str, Any]:
         return {"draws": self.draws, "weights": self.weights}
 

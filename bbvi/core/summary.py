@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,26 +19,38 @@ BLOCK_CELLS = 2**18  # draws × parameters sorted at once
 def summarise(
     draws: Values, weights: Tensor, dims: dict[str, list[str]], coords: dict[str, list[Any]]
 ) -> pd.DataFrame:
-    """One line for each element of each latent. Axes without labels count from 1."""
-    labels, blocks = [], [np.empty((0, 2 + len(QUANTILES)))]
+    """One line for each element of each latent."""
+    lines = [np.empty((0, 2 + len(QUANTILES))), *(statistics(value, weights) for value in draws.values())]
+    table = pd.DataFrame(np.concatenate(lines), columns=["mean", "sd", *QUANTILES])
+    table.insert(0, "parameter", labels(draws, dims, coords))
+    return table
+
+
+def labels(draws: Values, dims: dict[str, list[str]], coords: dict[str, list[Any]]) -> list[str]:
+    """The name of each element of each latent. Axes without labels count from 1."""
+    found = []
     for name, value in draws.items():
         axes = (
             [coords[dim] for dim in dims[name]]
             if name in dims
             else [range(1, n + 1) for n in value.shape[1:]]
         )
-        labels += [f"{name}[{','.join(map(str, at))}]" if at else name for at in itertools.product(*axes)]
-        blocks.append(statistics(value, weights))
-    table = pd.DataFrame(np.concatenate(blocks), columns=["mean", "sd", *QUANTILES])
-    table.insert(0, "parameter", labels)
-    return table
+        found += [f"{name}[{','.join(map(str, at))}]" if at else name for at in itertools.product(*axes)]
+    return found
 
 
-def statistics(draws: Tensor, weights: Tensor) -> np.ndarray:
-    """The mean, sd and `QUANTILES` of each element, as (elements, 5)."""
+def statistics(
+    draws: Tensor, weights: Tensor, levels: Sequence[float] = tuple(QUANTILES.values())
+) -> np.ndarray:
+    """A line for each element: its mean, its sd, and its quantiles at these ``levels``."""
     shares = weights.double().numpy()
-    blocks = draws[..., None].flatten(1).split(max(1, BLOCK_CELLS // len(draws)), dim=1)
-    return np.concatenate([_block(block.T.double().contiguous().numpy(), shares) for block in blocks])
+    return np.concatenate([_block(block, shares, levels) for block in blocks(draws)])
+
+
+def blocks(draws: Tensor) -> Iterator[np.ndarray]:
+    """A few elements at a time, as (elements, draws)."""
+    for block in draws[..., None].flatten(1).split(max(1, BLOCK_CELLS // len(draws)), dim=1):
+        yield block.T.double().contiguous().numpy()
 
 
 def split_label(parameter: str) -> tuple[str, str]:
@@ -46,7 +59,7 @@ def split_label(parameter: str) -> tuple[str, str]:
     return (name, label[:-1]) if label.endswith("]") else (parameter, "")
 
 
-def _block(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _block(values: np.ndarray, weights: np.ndarray, levels: Sequence[float]) -> np.ndarray:
     """NumPy's weighted quantile loops over the rows in Python, and is several times slower than this."""
     weights = weights / weights.sum()
     mean = values[:, 0] + (values - values[:, :1]) @ weights
@@ -56,5 +69,5 @@ def _block(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     else:
         order = values.argsort()
         ordered, below = np.take_along_axis(values, order, 1), weights[order].cumsum(1)
-    ranks = np.column_stack([(below < share - 1e-12).sum(1) for share in QUANTILES.values()])
+    ranks = np.column_stack([(below < share - 1e-12).sum(1) for share in levels])
     return np.column_stack([mean, sd, np.take_along_axis(ordered, ranks, 1)])

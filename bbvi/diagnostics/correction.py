@@ -1,8 +1,9 @@
-"""How long the chains run, and what is made of them."""
+"""How many chains run, and for how long."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,106 +11,106 @@ from torch import Tensor
 
 from bbvi.core.approximation import Pool
 from bbvi.core.latent import Values
-from bbvi.core.target import Target
+from bbvi.diagnostics import limits
 from bbvi.diagnostics.chains import Chains
-from bbvi.diagnostics.moments import Mixing, columns, distance, mixing, ranked, tail_share
+from bbvi.diagnostics.importance import Importance
+from bbvi.diagnostics.mixing import Mixing, mixing
+from bbvi.diagnostics.state import Pullback
+from bbvi.families.family import Family
 
-PRECISE, TOLERABLE = 0.025, 0.08  # standard errors, in posterior sds
-WATCHED = 64  # elements of each latent by which chains are judged
-LONG_TAIL, HEAVY_TAIL = 0.26, 0.36  # as `tail_share`; an exponential has 0.25
-FEWEST_CHAINS, MOST_CHAINS, FEWEST_ITERATIONS, MOST_DRAWS = 16, 256, 12, 8192
-# Budgets, in the nominal seconds of `Target.cost`. Chains that are clearly reliable only get to polish.
-STEP_BUDGET, POLISHING_BUDGET, BUDGET = 0.003, 1.0, 15.0
-HASTY_EVALUATIONS, MOST_EVALUATIONS = 900, 4000
+COUNTS = (256, 128, 64, 32, 16)  # of chains
+WARM_UP, FEWEST_ITERATIONS = 8, 12
+FEWEST_STEPS = 2  # in a trajectory, for chains to be worth starting
+LEAST_GROWTH, MOST_GROWTH = 1.25, 3.0  # of the draws, from one look at them to the next
+LONGER, LONGEST = 1.4, 6.0  # trajectories grow so after each failure to mix, up to this length
 
 
 @dataclass(frozen=True)
 class Correction:
+    """The chains' draws at some point of their run."""
+
     pool: Pool
     log_ratios: Tensor
+    chains: int
     mixing: Mixing
-    error: float  # of the pool
-    diverged: float
-    tails: dict[str, float]
+    divergent: float
 
     @property
-    def settled(self) -> bool:
-        found = self.mixing
-        return found.memory < 0.25 and found.drift < 0.05 + found.error and self.error < TOLERABLE
+    def ess(self) -> float:
+        return float(self.mixing.ess.min(initial=len(self.log_ratios)))
 
     @property
     def sound(self) -> bool:
-        return self.settled and self.diverged < 0.015
+        return self.divergent <= limits.MOST_DIVERGENT
 
     @property
-    def problem(self) -> str | None:
-        if not self.settled:
-            return "the chains that should correct it do not settle"
-        if not self.sound:
-            return f"{self.diverged:.0%} of the steps of the chains that correct it diverge"
-        heavy = [name for name, share in self.tails.items() if share > HEAVY_TAIL]
-        return (
-            f"the tails of {heavy[0]!r} are too heavy for its mean and sd to be measured" if heavy else None
-        )
+    def reliable(self) -> bool:
+        return self.sound and bool(self.mixing.reliable.all())
 
 
-def chain_count(target: Target, room: int) -> int:
-    """0 if even the shortest useful run is beyond the budget."""
-    count = target.affordable(STEP_BUDGET + 2 * target.cost(1), FEWEST_CHAINS, MOST_CHAINS)
-    count = min(count, max(FEWEST_CHAINS, room // 32))
-    return count if 6 * FEWEST_ITERATIONS * target.cost(count) < BUDGET else 0
+def started(
+    pullback: Pullback, family: Family, start: Importance, room: int, budget: float, smooth: bool
+) -> Chains | None:
+    """As many chains as cost little more than a few; none if the shortest run is beyond the ``budget``.
 
-
-def corrected(chains: Chains, room: int, own: Pool | None, hasty: bool) -> Correction:
-    """Run the chains ever longer, until they are precise or more is not worth its cost.
-
-    ``room`` is how many draws fit in memory, and ``own`` has q's draws if the result may include them.
+    ``room`` is how many draws fit in memory.
     """
-    count, iterations, memory = len(chains.state.noise), FEWEST_ITERATIONS, 1.0
-    cost = chains.target.cost(count)
+    cheap = (n for n in COUNTS if pullback.cost(n) <= 2 * pullback.cost(1) and n * FEWEST_ITERATIONS <= room)
+    count = next(cheap, COUNTS[-1])
+    most_steps = int(budget / (WARM_UP + FEWEST_ITERATIONS) / pullback.cost(count))
+    if most_steps < FEWEST_STEPS:
+        return None
+    capacity = max(2 * FEWEST_ITERATIONS, 3 * room // 2 // count)
+    chains = Chains(pullback, family, start, count, capacity=capacity, most_steps=most_steps, smooth=smooth)
+    sweep = chains.relabelling.num_moves * pullback.cost(count) / 2 if chains.relabelling else 0
+    return chains if (WARM_UP + FEWEST_ITERATIONS) * sweep < budget else None
+
+
+def rounds(
+    chains: Chains, judged: Callable[[Values], Values], effort: float, budget: float
+) -> Iterator[Correction]:
+    """The draws after each stretch of the run, until they meet the aims or more is not worth its cost.
+
+    Chains that have mixed go on as they are. Otherwise their draws are dropped, and they warm up for longer.
+    """
+    pullback, aim = chains.pullback, effort * limits.AIMED_ESS
+    aim = min(aim, chains.capacity * chains.count / 3)
+
+    def affordable(seconds: float) -> int:
+        gradients = (effort * limits.MOST_GRADIENTS - pullback.gradients) / chains.steps
+        return int(min((seconds - pullback.seconds) / chains.seconds, gradients))
+
+    polishing = min(budget, effort * limits.POLISHING_BUDGET)
+    planned = min(int(2 * aim / chains.count), affordable(polishing))
+    chains.warm_up(max(WARM_UP, planned // 6))
+    least = min(2 * limits.LEAST_ESS // chains.count, affordable(budget))
+    chains.sample(max(FEWEST_ITERATIONS, least, min(planned, affordable(polishing))))
     while True:
-        found = _after(chains, iterations, room, own if cost > 4 * STEP_BUDGET else None)
-        doubtful = any(LONG_TAIL < share <= HEAVY_TAIL for share in found.tails.values())
-        clear = found.sound and found.error < 0.8 * TOLERABLE and found.diverged < 0.004 and not doubtful
-        evaluations = HASTY_EVALUATIONS if hasty and found.mixing.memory > 0.4 else MOST_EVALUATIONS
-        allowed = min((POLISHING_BUDGET if clear else BUDGET) / cost, evaluations)
-        needed = chains.evaluations * max(
-            1.5, found.mixing.memory / 0.25
-        )  # memory fades as 1 / length at best
-        stuck = chains.evaluations > HASTY_EVALUATIONS / 2 and found.mixing.memory > max(0.3, 0.97 * memory)
-        full = iterations * count > max(2 * room, 1024)
-        if (found.sound and found.error < PRECISE) or needed > allowed or stuck or full:
-            return found
-        iterations, memory = math.ceil(1.5 * iterations), found.mixing.memory
-
-
-def judged(values: Values, target: Target) -> Values:
-    """The latents that q has to get right; summed-out ones are exact given them."""
-    summed = {site.name for site in target.summed}
-    return {name: value for name, value in values.items() if name not in summed}
-
-
-def gap(first: Pool, second: Pool, target: Target) -> float:
-    return distance(*((columns(judged(p.draws, target), most=WATCHED), p.weights) for p in (first, second)))
-
-
-def evenly(draws: Values, count: int) -> Pool:
-    return Pool(draws, torch.full((count,), 1 / count, dtype=torch.float64))
-
-
-def _after(chains: Chains, iterations: int, room: int, own: Pool | None) -> Correction:
-    target = chains.target
-    ratios, values, diverged = chains.run_until(iterations)
-    watched = {name: columns({name: value}, 2, WATCHED) for name, value in judged(values, target).items()}
-    tails = {
-        k: tail_share(v.flatten(0, 1)) for k, v in watched.items() if not target.joint.sites[k].categories
-    }
-    found = mixing(
-        columns({k: ranked(v) if tails.get(k, 0) > HEAVY_TAIL else v for k, v in watched.items()}, 2)
-    )
-    stride = math.ceil(ratios.numel() / max(ratios.shape[1], min(MOST_DRAWS, room)))
-    pool = evenly({k: v.flip(0)[::stride].flatten(0, 1) for k, v in values.items()}, ratios[::stride].numel())
-    # Costly chains are few. If q is within their noise, a blend halves both its bias and that noise.
-    if own and found.error > TOLERABLE / 2 and gap(own, pool, target) < 3 * found.error:
-        return Correction(pool.blended(own), ratios, found, found.error / 2, diverged, tails)
-    return Correction(pool, ratios, found, found.error, diverged, tails)
+        ratios, values = chains.draws()
+        pool = Pool(values, torch.full((len(ratios),), 1 / len(ratios), dtype=torch.float64))
+        found = Correction(
+            pool, ratios, chains.count, mixing(judged(pool.draws), chains.count), chains.divergent
+        )
+        yield found
+        r_hat = found.mixing.r_hat.max(initial=1)
+        if found.reliable and found.ess >= aim and r_hat <= limits.AIMED_R_HAT:
+            return
+        left = affordable(polishing if found.reliable else budget)
+        # Among few effective draws R̂ is high by chance, and more of them are all that is needed.
+        mixed = found.sound and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
+        again = chains.sampled if mixed and r_hat <= limits.MOST_R_HAT + found.ess**-0.5 else 0
+        if again or left < 2 * chains.sampled:
+            wanted = (
+                aim if found.reliable or left > chains.sampled * aim / found.ess else 1.3 * limits.LEAST_ESS
+            )
+            growth = min(max(1.1 * wanted / found.ess, LEAST_GROWTH), MOST_GROWTH)
+            more = min(left, math.ceil(chains.sampled * (growth - 1)))
+            if more < chains.sampled * (LEAST_GROWTH - 1):
+                return
+            chains.sample(more)
+        else:
+            total = min(left, 4 * chains.sampled)
+            if chains.hamiltonian and found.sound:
+                chains.hamiltonian.length = min(LONGEST, LONGER * chains.hamiltonian.length)
+            chains.warm_up(total // 3)
+            chains.sample(max(FEWEST_ITERATIONS, min(total - total // 3, affordable(budget))))

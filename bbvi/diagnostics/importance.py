@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from bbvi import objectives
 from bbvi.core.latent import Values
 from bbvi.core.target import Request, Target
-from bbvi.diagnostics.psis import smoothed_weights
+from bbvi.diagnostics import limits
+from bbvi.diagnostics.psis import khat_limit, smoothed_weights
 from bbvi.families.family import Family, Noise
 from bbvi.objectives.estimator import log_ratios
 
@@ -40,6 +42,22 @@ class Importance:
     @property
     def efficiency(self) -> float:
         return self.effective_draws / len(self.weights)
+
+    @property
+    def even(self) -> bool:
+        return self.efficiency > limits.EVEN_EFFICIENCY
+
+    @property
+    def usable(self) -> bool:
+        """Whether the weights can correct q."""
+        converges = self.khat < khat_limit(len(self.weights))
+        return self.even or (converges and self.effective_draws >= limits.LEAST_ESS)
+
+    @property
+    def safe(self) -> bool:
+        """Whether they do so with room to spare."""
+        finite_variance = self.khat < limits.SAFE_KHAT and self.efficiency > limits.SAFE_EFFICIENCY
+        return self.even or (self.usable and finite_variance)
 
 
 def weigh(target: Target, family: Family, count: int, random: torch.Generator) -> Importance:
@@ -87,3 +105,14 @@ def unseen_variance(target: Target, family: Family, seen: Importance, random: to
         -math.inf, -math.inf, -math.inf
     ).exp() * TAIL_SPAN
     return (weights * radii**2 / size).mean().item()
+
+
+def bridge(from_q: Tensor, from_posterior: Tensor) -> float:
+    """log p(x) from the log ratios of draws from both (Meng and Wong 1996)."""
+    from_posterior = from_posterior.flatten()
+    odds = math.log(len(from_posterior) / len(from_q))
+    estimate = (from_q.median() + from_posterior.median()) / 2
+    for _ in range(25):
+        up = logsigmoid(from_q - estimate + odds).logsumexp(0)
+        estimate = estimate + (up - logsigmoid(estimate - from_posterior - odds).logsumexp(0)) / 2
+    return estimate.item()

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from bbvi.core.approximation import Pool
+from bbvi.diagnostics.limits import LEAST_JUDGED
 from bbvi.diagnostics.verdict import Diagnosis
 from bbvi.torch_state import CPU, derived_seed
-
-LEAST_JUDGED = 0.02  # a mode with less of the mass cannot move a quantile far, however poor its draws
 
 
 def masses(modes: list[Diagnosis]) -> Tensor:
@@ -25,7 +24,7 @@ def pooled(modes: list[Diagnosis]) -> Diagnosis:
         return modes[0]
     weighted = sorted(zip(masses(modes).tolist(), modes, strict=True), key=lambda pair: -pair[0])
     judged = [mode for mass, mode in weighted if mass >= LEAST_JUDGED]
-    worst = min(judged, key=lambda mode: (mode.reliable, mode.only_moments))
+    worst = min(judged, key=lambda mode: (mode.reliable, not mode.remark))
     importance = replace(
         worst.importance,
         elbo=_log_total([mode.importance.elbo for mode in modes]),
@@ -39,6 +38,7 @@ def pooled(modes: list[Diagnosis]) -> Diagnosis:
         pool=_mixed([(mass, mode.pool) for mass, mode in weighted]),
         log_evidence=_log_total([mode.log_evidence for mode in modes]),
         effective_draws=1 / sum(mass**2 / mode.effective_draws for mass, mode in weighted),
+        parts=[part for _, mode in weighted for part in mode.parts],
     )
 
 

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from bbvi.core.approximation import Pool
+from bbvi.core.latent import Values
+from bbvi.core.presenter import Presenter
+from bbvi.core.result import Part
+from bbvi.core.summary import labels
 from bbvi.core.target import Request, Target
+from bbvi.diagnostics import causes, limits
 from bbvi.diagnostics.chains import Chains
-from bbvi.diagnostics.correction import PRECISE, TOLERABLE, chain_count, corrected, evenly, gap, judged
-from bbvi.diagnostics.importance import Importance, unseen_variance, weigh
-from bbvi.diagnostics.moments import bridge, columns, weighting_error
+from bbvi.diagnostics.correction import rounds, started
+from bbvi.diagnostics.importance import Importance, bridge, unseen_variance, weigh
+from bbvi.diagnostics.parameters import centres_and_widths, errors, heavy_tails
+from bbvi.diagnostics.state import Pullback
 from bbvi.families.family import Family
 from bbvi.torch_state import generator, scope
 
-FIRST_DRAWS, MOST_DRAWS, FEWEST_DRAWS = 1024, 4096, 64
-POOL_ELEMENTS = 2**23
-MOST_UNSEEN = 0.06  # of the variance, in tails that q does not reach
-MOST_LABELS = 200  # chains change one label at a time
-WEIGHING_BUDGET, REFILL_BUDGET = 1.0, 10.0  # in the nominal seconds of `Target.cost`
+FEWEST_DRAWS, FIRST_DRAWS, MOST_DRAWS = 64, 1024, 4096
+POOL_ELEMENTS, MOST_POOL_ELEMENTS = 2**23, 2**25  # the second only to make room for a reliable few draws
+REFILL_BUDGET = 10.0  # in the nominal seconds of `Target.cost`
+CLEAR_ERRORS = 4.0  # standard errors by which a difference from the chains needs no more draws
 
 
 @dataclass(frozen=True)
@@ -29,8 +36,10 @@ class Diagnosis:
     correction: str  # none, importance or chains
     log_evidence: float
     effective_draws: float
+    parts: list[Part]
     problem: str | None = None  # why it is not reliable
-    only_moments: bool = False  # the draws are good, but their tails make some mean or sd meaningless
+    remark: str | None = None  # on means and sds that the draws do not measure
+    only_moments = False
 
     @property
     def reliable(self) -> bool:
@@ -38,83 +47,122 @@ class Diagnosis:
 
 
 class Examiner:
-    """Weighs q's draws, and where that leaves doubt runs chains from them."""
+    """Weighs q's draws, and where that leaves doubt runs chains from them.
 
-    def __init__(self, target: Target, family: Family, seed: int, *, smooth: bool) -> None:
-        self.target, self.family, self.seed, self.smooth = target, family, seed, smooth
-        self.random = generator(seed, 1)
-        labels = sum(site.size for site in target.joint.sites.values() if site.local and site.categories)
-        self.room = max(FEWEST_DRAWS, POOL_ELEMENTS // (target.layout.size + labels * len(target.data) + 1))
+    Unless the density is ``smooth`` it may jump. ``effort`` multiplies the draws and the budgets.
+    """
+
+    def __init__(
+        self, target: Target, family: Family, seed: int, *, smooth: bool, effort: float = 1.0
+    ) -> None:
+        self.target, self.family, self.seed, self.smooth, self.effort = target, family, seed, smooth, effort
+        self.random, model = generator(seed, 1), target.joint.model
+        self.presenter = model if isinstance(model, Presenter) else Presenter()
+        in_rows = sum(site.size for site in target.joint.sites.values() if site.local and site.categories)
+        size = self._size = target.layout.size + in_rows * len(target.data) + 1
+        fits = max(POOL_ELEMENTS // size, min(MOST_POOL_ELEMENTS // size, 2 * limits.LEAST_ESS))
+        self.room = max(FEWEST_DRAWS, int(max(1.0, effort) * min(fits, MOST_DRAWS * 2)))
 
     def diagnose(self, *, correct: bool, hasty: bool = False) -> Diagnosis:
-        """Without ``correct`` the draws stay q's, and chains only check weights that look good enough."""
-        labels = sum(logits[..., 0].numel() for logits in self.family.logits.values())
-        can_move = labels <= MOST_LABELS and labels + self.target.layout.size > 0
-        matched = 8 * self.family.frame.structure.widest  # draws from which noise has exact variances
-        for wanted in sorted({max(FIRST_DRAWS, matched), max(MOST_DRAWS, matched)}):
-            count = self.target.affordable(WEIGHING_BUDGET, FEWEST_DRAWS, min(wanted, self.room))
-            importance = weigh(self.target, self.family, count, self.random)
-            weighed, precise = self._judge(importance)
-            precise &= not (labels and can_move)  # weights cannot see a label that q never draws
-            hopeless = (
-                correct and can_move and importance.efficiency < (0.85 if importance.khat > 0.7 else 0.4)
-            )
-            if precise or hopeless or count < wanted:
-                break
-        if precise and self.target.layout.size and not labels:
-            precise = unseen_variance(self.target, self.family, importance, self.random) < MOST_UNSEEN
-        if precise or not can_move or not (correct or weighed.reliable):
+        """Without ``correct`` the draws stay q's, weighted if they can be, and chains only check them."""
+        importance = self._weigh()
+        weighed, size = self._weighed(importance), self.target.layout.size
+        elements = size + sum(logits[..., 0].numel() for logits in self.family.logits.values())
+        hopeless = not importance.usable and importance.log_ratios.var() > limits.HOPELESS_VARIANCE * elements
+        if not elements or self._suffices(importance) or (hopeless and not correct):
             return weighed
-        moved = self._move(importance, hasty, blend=correct)
-        if moved is None or correct:
-            return moved or weighed
-        apart = gap(weighed.pool, moved.pool, self.target)
-        if apart < 0.15 + 2 * min(moved.effective_draws**-0.5, TOLERABLE) * moved.reliable:
+        budget = self.effort * (limits.BUDGET if correct or weighed.reliable else limits.CHECKING_BUDGET)
+        pullback = Pullback(self.target, self.family, self.random)
+        if not (chains := started(pullback, self.family, importance, self.room, budget, self.smooth)):
             return weighed
-        return replace(weighed, problem=f"chains started from it move a mean or sd by {apart:.1f} sd")
-
-    def _judge(self, importance: Importance) -> tuple[Diagnosis, bool]:
-        """Also whether the weighted draws are so good that nothing more is worth trying.
-
-        k̂ alone misleads both ways: it is high for weights that barely vary, and low for a q so narrow that
-        it never sees what it misses. So the spread of the weights, and how far they move moments, count too.
-        """
-        values, weights = importance.values, importance.weights
-        khat, efficiency = importance.khat, importance.efficiency
-        watched = judged(values, self.target)
-        moved, error = weighting_error(columns(watched), weights) if watched else (0.0, 0.0)
-        even = efficiency > 0.9 and error < TOLERABLE / 2 and moved < 0.1
-        reliable = even or (khat < 0.7 and error < TOLERABLE and moved < 0.5 and efficiency > 0.05)
-        calm = (even and (khat < 0.7 or error < PRECISE / 2)) or (
-            khat < 0.55 and efficiency > 0.4 and moved < 0.12
+        return (
+            self._corrected(importance, chains, budget) if correct else self._checked(weighed, chains, budget)
         )
-        precise = calm and error < PRECISE * (1 if len(weights) > FIRST_DRAWS else 0.7)
-        pool, correction, problem = Pool(values, weights, self._refill), "importance", None
-        if not reliable:
-            pool, correction = (
-                Pool(values, torch.full_like(weights, 1 / len(weights)), self._unweighted),
-                "none",
-            )
-            problem = (
-                f"importance weights cannot correct it (k-hat {khat:.2f}, "
-                f"{importance.effective_draws:.0f} effective draws of {len(weights)})"
-            )
-        elif even and len(weights) < FIRST_DRAWS <= self.room and not self._needs_rows:
-            pool, correction = self._unweighted(min(MOST_DRAWS, self.room), self.seed), "none"
-        evidence, effective = importance.log_evidence, importance.effective_draws
-        return Diagnosis(importance, pool, correction, evidence, effective, problem), precise
 
-    def _move(self, importance: Importance, hasty: bool, blend: bool) -> Diagnosis | None:
-        if not (count := min(chain_count(self.target, self.room), len(importance.noise))):
-            return None
-        chains = Chains(self.target, self.family, importance, count, self.random, self.smooth)
-        own = evenly(importance.values, len(importance.weights)) if blend else None
-        found, evidence = corrected(chains, self.room, own, hasty), importance.log_evidence
-        if found.settled and not self.family.logits:
-            evidence = bridge(importance.log_ratios, found.log_ratios)
-        effective = min(found.log_ratios.numel(), max(found.error, 1e-9) ** -2)
-        only_moments = found.sound and found.problem is not None
-        return Diagnosis(importance, found.pool, "chains", evidence, effective, found.problem, only_moments)
+    def _weigh(self) -> Importance:
+        """A first set of draws tells only how many are needed, if that is more."""
+        matched = 8 * self.family.frame.structure.widest  # draws from which noise has exact variances
+
+        def count(wanted: int, seconds: float) -> int:
+            most = min(max(math.ceil(self.effort * wanted), matched), self.room)
+            return self.target.affordable(self.effort * seconds, FEWEST_DRAWS, most)
+
+        first = weigh(
+            self.target, self.family, few := count(FIRST_DRAWS, limits.WEIGHING_BUDGET), self.random
+        )
+        more = count(MOST_DRAWS, limits.POLISHING_BUDGET)
+        if first.even or first.efficiency < limits.SAFE_EFFICIENCY or more < 2 * few:
+            return first
+        return weigh(self.target, self.family, more, self.random)
+
+    def _suffices(self, importance: Importance) -> bool:
+        """Whether chains would add nothing. Weights cannot see a label that q never draws."""
+        if self.family.logits or not importance.safe:
+            return False
+        return unseen_variance(self.target, self.family, importance, self.random) < limits.MOST_UNSEEN
+
+    def _weighed(self, importance: Importance) -> Diagnosis:
+        values, weights, problem = importance.values, importance.weights, None
+        pool, correction = Pool(values, weights, self._refill), "importance"
+        if not importance.usable:
+            pool = Pool(values, torch.full_like(weights, 1 / len(weights)), self._unweighted)
+            correction, problem = "none", causes.of_weights(importance)
+        elif importance.even and len(weights) < FIRST_DRAWS <= self.room and not self._needs_rows:
+            pool, correction = self._unweighted(min(MOST_DRAWS, self.room), self.seed), "none"
+        parts = [(len(pool.weights), 0, importance.usable)]
+        evidence, effective = importance.log_evidence, importance.effective_draws
+        return Diagnosis(importance, pool, correction, evidence, effective, parts, problem)
+
+    def _corrected(self, importance: Importance, chains: Chains, budget: float) -> Diagnosis:
+        """The verdict is that of the run's end, whatever it would have been before."""
+        for found in rounds(chains, self._judged, self.effort, budget):  # noqa: B007
+            pass
+        pool, judged = found.pool, self._judged(found.pool.draws)
+        heavy = heavy_tails(judged, pool.weights)
+        names = self._names(judged) if heavy.any() or not found.reliable else []
+        return Diagnosis(
+            importance,
+            pool,
+            "chains",
+            bridge(importance.log_ratios, found.log_ratios) if found.reliable else importance.log_evidence,
+            found.ess,
+            [(len(pool.weights), found.chains, found.sound)],
+            None if found.reliable else causes.of_chains(found, names, self._discrete(judged)),
+            causes.of_tails(names, heavy) if found.reliable and heavy.any() else None,
+        )
+
+    def _checked(self, weighed: Diagnosis, chains: Chains, budget: float) -> Diagnosis:
+        """q's draws are reliable if chains are, and agree with them."""
+        judged = self._judged(weighed.pool.draws)
+        own = self._measured(weighed.pool)
+        for found in rounds(chains, self._judged, self.effort, budget):
+            gaps = errors(own, self._measured(found.pool))
+            if (gaps - CLEAR_ERRORS / np.sqrt(found.mixing.ess) > limits.MOST_ERROR).any():
+                break
+        problem = None
+        if gaps.max(initial=0) > limits.MOST_ERROR:
+            problem = causes.of_gaps(self._names(judged), gaps)
+        elif not found.reliable:
+            problem = causes.of_chains(found, self._names(judged), self._discrete(judged))
+        return replace(weighed, parts=[(len(weighed.pool.weights), 0, not problem)], problem=problem)
+
+    def _judged(self, draws: Values) -> Values:
+        """As the summary has them. Summed-out latents are exact given the others."""
+        summed = {site.name for site in self.target.summed}
+        return {name: value for name, value in self.presenter.report(draws).items() if name not in summed}
+
+    def _measured(self, pool: Pool) -> tuple[np.ndarray, np.ndarray]:
+        each = (centres_and_widths(value, pool.weights) for value in self._judged(pool.draws).values())
+        centres, widths = zip(*each, strict=True)
+        return np.concatenate(centres), np.concatenate(widths)
+
+    def _names(self, judged: Values) -> list[str]:
+        return labels(judged, self.presenter.dims(), self.presenter.coords())
+
+    def _discrete(self, judged: Values) -> np.ndarray:
+        return np.repeat(
+            [name in self.family.logits for name in judged], [v[0].numel() for v in judged.values()]
+        )
 
     @property
     def _needs_rows(self) -> bool:
@@ -123,7 +171,8 @@ class Examiner:
 
     def _refill(self, count: int, seed: int) -> Pool:
         with scope(self.target.joint.model.dtype, self.target.data.device):
-            count = self.target.affordable(REFILL_BUDGET, FEWEST_DRAWS, min(count, 4 * self.room))
+            room = max(self.room, MOST_POOL_ELEMENTS // self._size)
+            count = self.target.affordable(REFILL_BUDGET, FEWEST_DRAWS, min(count, room))
             importance = weigh(self.target.alone(), self.family, count, generator(self.seed, 2, seed))
             return Pool(importance.values, importance.weights)
 
@@ -137,4 +186,5 @@ class Examiner:
             draws = self.family.draw(self.family.noise(count, random))
             found = target.alone()(draws.points, draws.labels, Request(record=random, isolate=True))
             usable = (found.prior + found.likelihood).isfinite()
-            return evenly({name: value[usable] for name, value in found.values.items()}, int(usable.sum()))
+            weights = torch.ones(int(usable.sum()), dtype=torch.float64) / usable.sum()
+            return Pool({name: value[usable] for name, value in found.values.items()}, weights)

@@ -26,6 +26,7 @@ from bbvi.core.summary import summarise
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
 from bbvi.data.usage import describe_rows
+from bbvi.diagnostics.parameters import with_verdicts
 from bbvi.errors import InputError
 from bbvi.models.scoring import evaluating
 from bbvi.results.encoded import EncoderMethods
@@ -44,7 +45,7 @@ class Posterior(EncoderMethods):
         self.model, self._fitted, self.data = model, result.approximation, data
         self.elbo, self.elbo_se, self.log_evidence = result.elbo, result.elbo_se, result.log_evidence
         self.khat, self.converged, self.reliable = result.khat, result.converged, result.reliable
-        self.advice, self.metrics = result.advice, result.metrics
+        self.advice, self.metrics, self.parts = result.advice, result.metrics, result.parts
         self.history: dict[str, dict[int, float]] = {}  # each training curve, by step
         self.reading: dict[str, Any] = {}  # the reading options that also hold for new rows
         self.fitted_rows = data  # without those held out
@@ -60,7 +61,8 @@ class Posterior(EncoderMethods):
             *self.advice,
         ]
         if len(table := self._summary):
-            shown = table[:SHOWN_LINES].set_index("parameter").rename_axis(None)
+            shown = table[:SHOWN_LINES].set_index("parameter").rename_axis(None).dropna(axis=1, how="all")
+            shown = shown if shown["heavy_tail"].any() else shown.drop(columns="heavy_tail")
             lines.append(shown.to_string(float_format="{:.4g}".format))
         if len(table) > SHOWN_LINES:
             lines.append(f"summary() has {len(table) - SHOWN_LINES:,} more.")
@@ -135,15 +137,19 @@ class Posterior(EncoderMethods):
         return {axis: labels for axis, labels in self.model.coords().items() if axis != ROW}
 
     def summary(self) -> pd.DataFrame:
-        """``parameter, mean, sd, q05, q50, q95``: the content of ``summary.csv``."""
+        """The content of ``summary.csv``: ``parameter, mean, sd, q05, q50, q95``, then the checks.
+
+        Those are ``ess``, ``r_hat``, ``reliable`` for the quantiles, and ``heavy_tail``, which marks a mean
+        and sd that the draws do not measure.
+        """
         return self._summary.copy()
 
     @cached_property
     def _summary(self) -> pd.DataFrame:
         with scope(self.model.dtype), seeded(0):
-            return summarise(
-                *self.model.summarised(self.approximation), self.model.dims(), self.model.coords()
-            )
+            draws, weights = self.model.summarised(self.approximation)
+            table = summarise(draws, weights, self.model.dims(), self.model.coords())
+            return with_verdicts(table, draws, weights, self.parts, self.reliable)
 
     def to_arviz(self, store_data: bool | None = None) -> Any:
         """The content of ``posterior.nc``: an `InferenceData` under ArviZ 0.x, and else a `DataTree`.

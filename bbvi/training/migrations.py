@@ -15,6 +15,7 @@ Checkpoint = dict[str, Any]
 
 def from_format_1(checkpoint: Checkpoint) -> Checkpoint:
     _without_probes(checkpoint)
+    _without_parts(checkpoint)
     _with_fixed_priors(checkpoint["model"])
     if checkpoint["model"]["name"] == "glm" and "posterior" in checkpoint:
         _with_formula(checkpoint["posterior"]["learned"], checkpoint["model"]["arguments"])
@@ -33,6 +34,11 @@ def _without_probes(checkpoint: Checkpoint) -> None:
             "probes": None,
             "identity": int(hashlib.sha256(repr(described).encode()).hexdigest(), 16) >> 192,
         }
+
+
+def _without_parts(checkpoint: Checkpoint) -> None:
+    """It does not say how its draws were made, so its parameters have no verdicts of their own."""
+    checkpoint.get("posterior", {}).get("figures", {})["parts"] = None
 
 
 def _with_fixed_priors(model: dict[str, Any]) -> None:

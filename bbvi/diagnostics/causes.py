@@ -1,0 +1,65 @@
+"""Why a fit is not reliable, in sentences that name the parameters."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bbvi.core.summary import split_label
+from bbvi.diagnostics import limits
+from bbvi.diagnostics.correction import Correction
+from bbvi.diagnostics.importance import Importance
+
+MOST_NAMED = 3
+
+
+def of_weights(importance: Importance) -> str:
+    return (
+        "q differs from the posterior, and importance weights cannot correct it "
+        f"(k-hat {importance.khat:.2f}, "
+        f"{importance.effective_draws:.0f} effective draws of {len(importance.weights)})."
+    )
+
+
+def of_gaps(names: list[str], gaps: np.ndarray) -> str:
+    worst = _named(names, gaps > limits.MOST_ERROR, gaps)
+    return f"q differs from the posterior in {worst}, by up to {gaps.max():.1f} in sds or log widths."
+
+
+def of_tails(names: list[str], heavy: np.ndarray) -> str:
+    return (
+        f"The tails of {_named(names, heavy, heavy)} are too heavy for a mean or sd to be measured. "
+        "Read the quantiles, which hold."
+    )
+
+
+def of_chains(found: Correction, names: list[str], discrete: np.ndarray) -> str:
+    ess, r_hat, _ = mixing = found.mixing
+    if not found.sound:
+        return (
+            f"{found.divergent:.0%} of the chains' trajectories diverge; {names[ess.argmin()]} mixes worst. "
+            "The likely cause is a funnel, where a scale nears zero: give it a prior that keeps it away, or "
+            "write what it scales as scale * standard normal."
+        )
+    if mixing.settled.all():
+        few = _named(names, ~mixing.reliable, -ess)
+        return f"The chains agree, but give too few effective draws of {few} (as few as {found.ess:.0f})."
+    unsettled = ~mixing.settled
+    if discrete[np.where(unsettled, r_hat, 0).argmax()]:
+        cause = "discrete latents that can only change together: sum them out if you can"
+    else:
+        cause = "a curved ridge, a long tail or a second mode, where the data says little: try firmer priors"
+    verb = "disagree on" if r_hat.max() > limits.MOST_R_HAT else "are still moving in"
+    return (
+        f"The chains {verb} {_named(names, unsettled, r_hat)} (R-hat up to {r_hat.max():.2f}). "
+        f"The likely cause is {cause}."
+    )
+
+
+def _named(names: list[str], chosen: np.ndarray, badness: np.ndarray) -> str:
+    """The worst chosen element of each of the worst few latents, and how many others there are."""
+    worst: dict[str, str] = {}
+    for index in np.flatnonzero(chosen)[np.argsort(-badness[chosen].astype(float), kind="stable")]:
+        worst.setdefault(split_label(names[index])[0], names[index])
+    shown = list(worst.values())[:MOST_NAMED]
+    others = int(chosen.sum()) - len(shown)
+    return ", ".join(shown) + (f" and {others:,} more" if others else "")
