@@ -15,6 +15,7 @@ from bbvi.core.bijections import bijection, elementary
 from bbvi.core.latent import Given, Values
 from bbvi.core.observations import observe
 from bbvi.data.dataset import Batch
+from bbvi.networks.modes import evaluating
 from bbvi.torch_state import generator, seeded
 
 UNLIKE_DRAWS = 64  # among which to find two that differ in every latent
@@ -89,17 +90,11 @@ def by_row(joint: Any, values: Tensor | None) -> Any:
 
 
 @contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
+def inspecting(network: nn.Module) -> Iterator[None]:
     """Without dropout, warnings or gradients; running statistics and random streams stay as they are."""
-    modes = {module: module.training for module in network.modules()}
-    try:
-        with torch.no_grad(), seeded(0), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            network.eval()
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with torch.no_grad(), seeded(0), evaluating(network), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:

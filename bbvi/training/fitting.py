@@ -14,7 +14,8 @@ from torch import Tensor
 
 from bbvi.errors import InputError
 from bbvi.models.custom.density import Density
-from bbvi.results.posterior import Posterior, check_store_data
+from bbvi.results.fitted import check_store_data
+from bbvi.results.posterior import Posterior
 from bbvi.settings import READING, Settings, is_open
 from bbvi.training import checkpoint, processes, recipe, results
 from bbvi.training.callbacks import Checkpoints, Progress

@@ -9,8 +9,8 @@ from bbvi.core.latent import Values
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
 from bbvi.models.custom.model import Custom
-from bbvi.models.scoring import evaluating
-from bbvi.results.posterior import check_whole
+from bbvi.models.scoring import inspecting
+from bbvi.results.fitted import check_whole
 from bbvi.results.predictive import on_every_row
 from bbvi.results.prior import draw_prior
 from bbvi.settings import READING
@@ -46,7 +46,7 @@ def prior_predictive(
         if isinstance(own, Custom) and not own.finds_observed(table):
             own.observed = None
         table = own.prepare(table)
-    with scope(own.dtype), evaluating(own), seeded(seed):
+    with scope(own.dtype), inspecting(own), seeded(seed):
         if not len(rows := Dataset(table, own)):
             raise InputError("No row can be used: each one has a missing cell.")
         draws, observations = draw_prior(own, rows.whole(), n)

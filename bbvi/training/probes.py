@@ -17,7 +17,7 @@ from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.families.encoder import Encoder
-from bbvi.models.scoring import Scoring, agree, evaluating
+from bbvi.models.scoring import Scoring, agree, inspecting
 from bbvi.torch_state import generator
 from bbvi.training.plain import plain
 from bbvi.training.recipe import own_code
@@ -94,7 +94,7 @@ def _terms(model: Model, batch: Batch, point: Values, spread: float = SPREADS[0]
     """The latents' values, and the log density's terms as far as the model gets on made-up rows."""
     device, terms = torch.get_default_device(), {}
     latent = Scoring({name: value.to(device) for name, value in point.items()}, batch.size, spread)
-    with evaluating(model):
+    with inspecting(model):
         try:
             try:
                 latent.run(model, batch, model.observed)
@@ -107,7 +107,7 @@ def _terms(model: Model, batch: Batch, point: Values, spread: float = SPREADS[0]
 
 
 def _encoded(encoder: Encoder, inputs: torch.Tensor) -> Values:
-    with evaluating(encoder):
+    with inspecting(encoder):
         return encoder(inputs)
 
 

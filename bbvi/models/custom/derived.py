@@ -17,7 +17,7 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Dataset
 from bbvi.models.custom.naming import Dims, Named
 from bbvi.models.predictive import each_draw
-from bbvi.models.scoring import evaluating
+from bbvi.models.scoring import inspecting
 from bbvi.torch_state import seeded
 
 MOST_CELLS = 2**25  # draws × elements of one quantity, all of which a checkpoint keeps
@@ -29,7 +29,7 @@ def with_derived(model: Model, approximation: Approximation, data: Dataset) -> P
     """The same draws, with the derived quantities beside the latents."""
     pool = approximation if isinstance(approximation, Pool) else Pool(*approximation.weighted())
     first = {name: value[0] for name, value in pool.draws.items()}
-    with evaluating(model):
+    with inspecting(model):
         values, redrawn = (_recorded(model, data, model.learned["recorded"], first) for _ in range(2))
     lacking = any(name not in first for name in model.learned["locals"])
     names = []
@@ -47,7 +47,7 @@ def with_derived(model: Model, approximation: Approximation, data: Dataset) -> P
 
 def _extended(model: Model, data: Dataset, names: list[str], pool: Pool) -> Pool:
     longer = copy.copy(pool)
-    with evaluating(model), seeded(len(pool.weights)):
+    with inspecting(model), seeded(len(pool.weights)):
         found = each_draw(lambda draw, _: _recorded(model, data, names, draw), pool.draws, pool.weights)
     longer.draws = pool.draws | {name: value.contiguous() for name, value in found.items()}
     longer.refill = pool.refill and partial(_refilled, partial(_extended, model, data, names), pool.refill)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,12 +20,10 @@ from bbvi.core.latent import Latent, Values
 from bbvi.core.presenter import Scene
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
+from bbvi.models.custom.columns import CustomColumns
 from bbvi.models.predictive import CHUNK_CELLS, Largest, draws_for, intervals
-from bbvi.models.scoring import Scoring, by_row, evaluating
+from bbvi.models.scoring import Scoring, by_row, inspecting
 from bbvi.torch_state import generator
-
-if TYPE_CHECKING:
-    from bbvi.models.custom.model import Custom
 
 INFERRED_DRAWS = 400  # where locals have to be inferred afresh
 PROCESS_ROWS = 256  # conditioned on a process at once, which costs the cube of their number
@@ -36,11 +34,11 @@ COUPLED = (
 )
 
 
-def rows_of(model: Custom, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
+def rows_of(model: CustomColumns, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
     """Locals are inferred afresh from each row's observation, or follow their prior if there is none."""
     draws = approximation.sample(draws_for(len(data)), 0)
     for scene in scenes(model, approximation, draws, data):
-        with evaluating(model), Largest() as largest:
+        with inspecting(model), Largest() as largest:
             scene.model(latent := Scoring(_first(scene.draws), scene.batch.size), scene.batch)
         own = {name: scene.draws[name] for name in latent.locals if name in scene.draws}
         columns: dict[str, Any] = {}
@@ -55,7 +53,7 @@ def rows_of(model: Custom, approximation: Approximation, data: Dataset) -> Itera
 
 
 def scenes(
-    model: Custom, approximation: Approximation, draws: Values, data: Dataset, count: int | None = None
+    model: CustomColumns, approximation: Approximation, draws: Values, data: Dataset, count: int | None = None
 ) -> Iterator[Scene]:
     """The training rows as they were fitted, or any rows that are independent given the latents.
 
@@ -64,7 +62,7 @@ def scenes(
     """
     transfer, names, together = model.transfer, model.learned["locals"], count is not None
     shared = {k: v for k, v in draws.items() if k not in (*names, *model.learned.get("recorded", ()))}
-    with evaluating(model):
+    with inspecting(model):
         separable = transfer.holds_for(model, _first(shared), data)
     if (transfer.inputs or not separable) and model.was_fitted_to(data.table):
         yield Scene(model.response if together else partial(_each_row, model, model), draws, data.whole())
@@ -87,7 +85,7 @@ def scenes(
     size = min(max(2, CHUNK_CELLS // (drawn * width)), PROCESS_ROWS if transfer.inputs else len(data))
     joint = None
     for batch in data.chunks(len(data) if together else size, sharded=False):
-        with evaluating(model):
+        with inspecting(model):
             transfer.check(model, _first(shared), batch)
         known = transfer.extended(model, shared, batch)
         if infers and isinstance(approximation, Encoded):
@@ -99,7 +97,7 @@ def scenes(
         yield Scene(partial(_each_row, model, anchored), {k: v[:count] for k, v in known.items()}, batch)
 
 
-def _each_row(model: Custom, function: Any, latent: Latent, batch: Batch) -> Any:
+def _each_row(model: CustomColumns, function: Any, latent: Latent, batch: Batch) -> Any:
     output = function(latent, batch)
     return by_row(output, batch.get(model.observed or "")) if model.transfer.joint else output
 

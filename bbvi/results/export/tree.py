@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,11 +29,9 @@ from bbvi.errors import InputError
 from bbvi.models.predictive import outcomes
 from bbvi.results.export.names import Names, index_columns, labels, text
 from bbvi.results.export.pointwise import INTEGRATED_CELLS, UnavailableError, log_likelihood
+from bbvi.results.fitted import Fitted
 from bbvi.results.prior import draw_prior
 from bbvi.torch_state import seeded
-
-if TYPE_CHECKING:
-    from bbvi.results.posterior import Posterior
 
 FILE, OBSERVED = "posterior.nc", "observed_data"
 PRIVATE = (OBSERVED, "posterior_predictive")  # a copy under a row's own locals lies close to the row
@@ -50,7 +48,7 @@ CODED_ROWS = 8
 SAMPLES = ("<chain>", "<draw>")
 
 
-def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
+def build(posterior: Fitted, store_data: bool | None = None) -> xr.DataTree:
     """The same posterior always gives the same draws, which are independent of any other's."""
     model, fitted, data = posterior.model, posterior.approximation, posterior.fitted_rows
     with posterior.predicting(), seeded(posterior.identity):
@@ -75,7 +73,7 @@ def build(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
     return xr.DataTree.from_dict(datasets)
 
 
-def holds_data(posterior: Posterior, asked: bool | None = None) -> bool:
+def holds_data(posterior: Fitted, asked: bool | None = None) -> bool:
     """Unless asked, only a single observed column is stored: more could be the user's whole table."""
     asked, data = posterior.store_data if asked is None else asked, posterior.fitted_rows
     if data is None or posterior.model.observed is None:
@@ -89,7 +87,7 @@ def as_bytes(tree: xr.DataTree) -> bytes:
     return buffer.getvalue()
 
 
-def restored(posterior: Posterior, store_data: bool | None = None) -> xr.DataTree:
+def restored(posterior: Fitted, store_data: bool | None = None) -> xr.DataTree:
     """A loaded run's own file, which has the groups that need the data; or else `build`."""
     if (tree := _stored(posterior)) is None:
         tree = build(posterior, store_data)
@@ -100,7 +98,7 @@ def restored(posterior: Posterior, store_data: bool | None = None) -> xr.DataTre
     return tree
 
 
-def _stored(posterior: Posterior) -> xr.DataTree | None:
+def _stored(posterior: Fitted) -> xr.DataTree | None:
     if posterior.folder and (path := posterior.folder / FILE).is_file():
         with suppress(OSError, KeyError, ValueError), xr.open_datatree(path, engine="h5netcdf") as file:
             if file["posterior"].attrs["elbo"] == posterior.elbo:

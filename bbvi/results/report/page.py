@@ -18,7 +18,7 @@ from bbvi.data.dataset import Dataset
 from bbvi.figures import Figure
 from bbvi.models import latent_figures
 from bbvi.models.scoring import UNLIKE_DRAWS
-from bbvi.results.posterior import Posterior
+from bbvi.results.fitted import Fitted
 from bbvi.results.report import statement
 from bbvi.results.report.axes import number
 from bbvi.results.report.check import MOST_COUPLED_ROWS, checks, rows_independent
@@ -33,7 +33,7 @@ FOLDED_FROM = 16  # elements
 log = logging.getLogger(__name__)
 
 
-def render(posterior: Posterior, metrics: dict[str, Any], rows_used: Sequence[str]) -> str:
+def render(posterior: Fitted, metrics: dict[str, Any], rows_used: Sequence[str]) -> str:
     """``metrics`` is the content of metrics.json, and ``rows_used`` says which rows and columns were."""
     model, approximation, data = posterior.model, posterior.approximation, posterior.data
     assert data is not None
@@ -65,7 +65,7 @@ def render(posterior: Posterior, metrics: dict[str, Any], rows_used: Sequence[st
     )
 
 
-def card(headline: str, posterior: Posterior, summary: pd.DataFrame) -> str:
+def card(headline: str, posterior: Fitted, summary: pd.DataFrame) -> str:
     """What a notebook shows."""
     template = _templates().get_template("card.html")
     return template.render(
@@ -73,7 +73,7 @@ def card(headline: str, posterior: Posterior, summary: pd.DataFrame) -> str:
     )
 
 
-def _read_off(posterior: Posterior, data: Dataset, independent: bool) -> list[str]:
+def _read_off(posterior: Fitted, data: Dataset, independent: bool) -> list[str]:
     if not independent and len(data) > MOST_COUPLED_ROWS:
         return []
     try:
