@@ -17,7 +17,7 @@ from bbvi.likelihoods.base import built_in, softplus
 BEYOND = 1e30  # the outer classes' further cutpoints; infinity would put NaN into gradients
 
 
-class Cumulative(Categorical):
+class OrderedLogistic(Categorical):
     """P(y ≤ k) = sigmoid(cutpoints[k] − predictor). `log_prob` reads two cutpoints a row, not all classes."""
 
     def __init__(self, predictor: Tensor, cutpoints: Tensor) -> None:
@@ -49,8 +49,8 @@ class Cumulative(Categorical):
         """log P(y > value), for a regression's one set of cutpoints."""
         return -softplus(pad(self.classes[0], (0, 1), value=BEYOND)[value.long() + 1] - self.predictor)
 
-    def expand(self, batch_shape: Any, _instance: Any = None) -> Cumulative:
-        return Cumulative(self.predictor.expand(batch_shape), self.cutpoints)
+    def expand(self, batch_shape: Any, _instance: Any = None) -> OrderedLogistic:
+        return OrderedLogistic(self.predictor.expand(batch_shape), self.cutpoints)
 
 
 def _between(predictor: Tensor, lower: Tensor, upper: Tensor, log_gap: Tensor) -> Tensor:
@@ -61,6 +61,6 @@ def _between(predictor: Tensor, lower: Tensor, upper: Tensor, log_gap: Tensor) -
 @built_in("cumulative")
 def ordinal(latent: Latent, predictor: Tensor, *, grades: int = 2) -> Distribution:
     """One of ``grades`` classes, higher as the predictor grows, with increasing cutpoints ~ N(0, 5)."""
-    return Cumulative(
+    return OrderedLogistic(
         predictor, latent("cutpoints", Ordered(Normal(torch.tensor(0.0).expand(grades - 1), 5.0)))
     )

@@ -11,7 +11,7 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models.glm.formula.frame import Frame
 from bbvi.models.glm.formula.syntax import Node
-from bbvi.models.glm.formula.terms import Bar, Formula, Reader, Side, Term, Terms, Variable
+from bbvi.models.glm.formula.terms import Bar, Formula, Reader, Side, Term, TermList, Variable
 from bbvi.models.glm.nesting import nest
 from bbvi.models.numeric_columns import is_identifier
 
@@ -92,7 +92,7 @@ def _of_keys(
         for name in features
     ]
     shown += [f"(1 | {':'.join(str(Node('name', part)) for part in group.split(':'))})" for group in groups]
-    side = Side(Terms(True, terms), [Bar(Terms(True, []), group) for group in groups])
+    side = Side(TermList(True, terms), [Bar(TermList(True, []), group) for group in groups])
     return Formula(f"{Node('name', target)} ~ {' + '.join(shown) or 1}", target, {"": side})
 
 

@@ -11,8 +11,8 @@ from scipy.sparse.linalg import lsmr
 
 from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood
-from bbvi.models.glm.design import Design
-from bbvi.models.glm.layout import Rows
+from bbvi.models.glm.design import DesignMatrix
+from bbvi.models.glm.layout import TrainingRows
 from bbvi.models.glm.nesting import by_level
 from bbvi.models.glm.predictor import offset
 from bbvi.models.levels import Coder
@@ -25,7 +25,7 @@ LINKS = {"identity": np.positive, "log_scale": np.log, "logit": special.logit}  
 
 
 def check_target(
-    learned: Mapping[str, Any], likelihood: Likelihood, rows: Rows, *, known_noise: bool
+    learned: Mapping[str, Any], likelihood: Likelihood, rows: TrainingRows, *, known_noise: bool
 ) -> np.ndarray | None:
     """Refuse a target that is constant, or is so within groups.
 
@@ -58,7 +58,7 @@ def check_target(
     return y - y.mean() if main["fixed"]["columns"][:1] == [[]] else y
 
 
-def check_noise(learned: Mapping[str, Any], rows: Rows, y: np.ndarray, noise: float) -> None:
+def check_noise(learned: Mapping[str, Any], rows: TrainingRows, y: np.ndarray, noise: float) -> None:
     """Refuse a y that the features, which leave this ``noise``, or they and the groups give exactly."""
     target, main = learned["target"], learned["predictors"][""]
     if noise <= EXACT * y.std():
@@ -68,7 +68,7 @@ def check_noise(learned: Mapping[str, Any], rows: Rows, y: np.ndarray, noise: fl
         )
     codes = {group.column: group(rows.sample) for group in _with_intercepts(main, rows)}
     if codes and _fitted_exactly(
-        Design(main["fixed"], rows.coders).matrix(rows.sample), [*codes.values()], y
+        DesignMatrix(main["fixed"], rows.coders).matrix(rows.sample), [*codes.values()], y
     ):
         raise InputError(
             f"The features and the groups {list(codes)} give the target {target!r} exactly, so its "
@@ -76,7 +76,7 @@ def check_noise(learned: Mapping[str, Any], rows: Rows, y: np.ndarray, noise: fl
         )
 
 
-def _with_intercepts(predictor: Mapping[str, Any], rows: Rows) -> list[Coder]:
+def _with_intercepts(predictor: Mapping[str, Any], rows: TrainingRows) -> list[Coder]:
     return [rows.coders[each["group"]] for each in predictor["groups"] if not each["columns"][0]]
 
 

@@ -29,6 +29,10 @@ class RegressionDensity(GenerativeModel):
     likelihood: Likelihood
     predictors: dict[str, Predictor]  # by the latent predicted; "" is the target's
     replaced: dict[str, tuple[Prior, Tensor | None]]  # priors and starts in place of the likelihood's own
+    chosen: set[str]  # the latents whose priors are the user's
+
+    def own_priors(self) -> set[str]:
+        return self.chosen
 
     def forward(self, latent: Latent, batch: Batch) -> Distribution:
         distribution = self.response(latent, batch)

@@ -13,7 +13,7 @@ import torch
 
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.models.glm.formula.terms import Term, Terms, Variable
+from bbvi.models.glm.formula.terms import Term, TermList, Variable
 from bbvi.models.glm.survey import complete_chunks
 from bbvi.models.levels import Coder
 
@@ -21,7 +21,7 @@ MOST_LEVELS = 2000  # of a feature, and of the cells of an interaction; a group 
 Column = list[tuple[str, int | None]]  # a table's columns, each with a level's position if it is a factor
 
 
-class Design:
+class DesignMatrix:
     """``stored`` has the ``columns``, with their ``mean`` and ``sd``. The intercept is the empty product."""
 
     def __init__(self, stored: Mapping[str, Any], coders: Mapping[str, Coder]) -> None:
@@ -45,7 +45,7 @@ class Design:
         return matrix
 
 
-def expand(terms: Terms, levels: Mapping[str, list[str]]) -> list[Column]:
+def expand(terms: TermList, levels: Mapping[str, list[str]]) -> list[Column]:
     """The terms' columns, in R's order. A factor loses its first level where other terms span that."""
     columns: list[Column] = [[]] if terms.intercept else []
     for term in _coded(terms):
@@ -65,7 +65,7 @@ def choices_of(variable: Variable, levels: Mapping[str, list[str]], reduced: boo
     return [(name, None) for name in variable.columns]
 
 
-def _coded(terms: Terms) -> Iterator[list[tuple[Variable, bool]]]:
+def _coded(terms: TermList) -> Iterator[list[tuple[Variable, bool]]]:
     """Terms that together have full rank, and whether each variable in them is without its first level."""
     with_factors = [term for term in terms.terms if any(variable.factor for variable in term)]
     if all(terms.intercept and len(term) == 1 for term in with_factors):
@@ -111,7 +111,7 @@ def moments(
 
 
 def stored(columns: list[Column], mean: np.ndarray, sd: np.ndarray) -> dict[str, Any]:
-    """What `Design` takes. A column with no spread is left as it is."""
+    """What `DesignMatrix` takes. A column with no spread is left as it is."""
     tensors = {"mean": np.where(sd > 0, mean, 0.0), "sd": np.where(sd > 0, sd, 1.0)}
     return {"columns": columns} | {name: torch.from_numpy(values) for name, values in tensors.items()}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,11 +14,9 @@ from bbvi.data.dataset import Dataset
 from bbvi.figures import Figure, Mark, Plot
 from bbvi.models.glm import smooths
 from bbvi.models.glm.predictor import Predictor
+from bbvi.models.glm.results import RegressionPresenter
 from bbvi.models.latent_figures import intervals
 from bbvi.models.predictive import simulate
-
-if TYPE_CHECKING:
-    from bbvi.models.glm.results import RegressionPresenter
 
 MOST_GROUPS, MOST_SMOOTHS = 6, 12
 MEAN_DRAWS = 50

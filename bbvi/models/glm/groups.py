@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from bbvi.core.latent import Latent, Values
 from bbvi.errors import InputError
-from bbvi.models.glm.design import Design
+from bbvi.models.glm.design import DesignMatrix
 from bbvi.models.glm.priors import Priors, here
 from bbvi.models.levels import Coder
 
@@ -33,7 +33,7 @@ class Effects:
         outputs: tuple[int, ...],
         priors: Priors,
     ) -> None:
-        self.group, self.design = stored["group"], Design(stored, coders)
+        self.group, self.design = stored["group"], DesignMatrix(stored, coders)
         self.levels, self.width = coders[self.group].unseen, len(self.design.columns)
         self.outputs, self.parent = outputs, stored.get("parent")  # its latent, and its code for each level
         self.labels = [

@@ -11,7 +11,7 @@ import torch
 
 from bbvi.data.table import Table
 from bbvi.models.glm import design, smooths
-from bbvi.models.glm.design import Column, Design
+from bbvi.models.glm.design import Column, DesignMatrix
 from bbvi.models.glm.formula.terms import Bar, Curve, Side
 from bbvi.models.glm.nesting import find_parents
 from bbvi.models.glm.predictor import offset, prefix_of
@@ -28,7 +28,7 @@ REMOTE = (
 
 
 @dataclass
-class Rows:
+class TrainingRows:
     """The training table's used columns, a random sample of its complete rows, and what reads them."""
 
     table: Table
@@ -51,7 +51,9 @@ class Rows:
         return np.asarray(table.columns[self.weights], float) if self.weights else np.ones(len(table))
 
 
-def lay_out(side: Side, rows: Rows, latent: str, exposure: str | None, *, may_centre: bool) -> dict[str, Any]:
+def lay_out(
+    side: Side, rows: TrainingRows, latent: str, exposure: str | None, *, may_centre: bool
+) -> dict[str, Any]:
     """The designs. Columns are centred only where an intercept takes that up, so the model stays the same."""
     columns = design.expand(side.fixed, rows.levels)
     curves = [each for curve in side.curves for each in _smooths(curve, rows)]
@@ -81,7 +83,7 @@ def lay_out(side: Side, rows: Rows, latent: str, exposure: str | None, *, may_ce
     return stored | {"offset": rows.mean_offset(stored) if side.fixed.intercept else 0.0}
 
 
-def _groups(bar: Bar, rows: Rows, may_centre: bool) -> list[dict[str, Any]]:
+def _groups(bar: Bar, rows: TrainingRows, may_centre: bool) -> list[dict[str, Any]]:
     """One for correlated columns, and else one for each. ``reach`` widens the prior of an intercept's sd."""
     columns = design.expand(bar.terms, rows.levels)
     mean, sd = rows.moments(columns) if columns != [[]] else (np.ones(1), np.zeros(1))
@@ -100,20 +102,22 @@ def _groups(bar: Bar, rows: Rows, may_centre: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _smooths(curve: Curve, rows: Rows) -> list[dict[str, Any]]:
+def _smooths(curve: Curve, rows: TrainingRows) -> list[dict[str, Any]]:
     basis = smooths.learn_basis(curve.column, rows.sample.columns[curve.column], curve.size)
     found = []
     for by in [[choice] for choice in design.choices_of(curve.by, rows.levels)] if curve.by else [[]]:
         size = np.hypot(*rows.moments([by])) if curve.by and not curve.by.factor else np.ones(1)
         multiplier = design.stored([by], np.zeros(1), size)
-        label = ":".join([curve.column, *Design(multiplier, rows.coders).labels]) if by else curve.column
+        label = (
+            ":".join([curve.column, *DesignMatrix(multiplier, rows.coders).labels]) if by else curve.column
+        )
         found.append(basis | {"label": label, "column": curve.column, "by": multiplier})
     return found
 
 
-def fit_sample(stored: dict[str, Any], rows: Rows, y: np.ndarray) -> LeastSquares | None:
+def fit_sample(stored: dict[str, Any], rows: TrainingRows, y: np.ndarray) -> LeastSquares | None:
     """None where there are too few rows to tell anything, or too many cells to be quick."""
-    fixed = Design(stored["fixed"], rows.coders)
+    fixed = DesignMatrix(stored["fixed"], rows.coders)
     if not (fixed.columns and len(fixed.columns) < len(y) <= MOST_CELLS / len(fixed.columns)):
         return None
     counts = rows.counts(rows.sample)
@@ -122,7 +126,12 @@ def fit_sample(stored: dict[str, Any], rows: Rows, y: np.ndarray) -> LeastSquare
 
 
 def place(
-    stored: dict[str, Any], rows: Rows, fit: LeastSquares | None, centre: float, unit: float, start: float
+    stored: dict[str, Any],
+    rows: TrainingRows,
+    fit: LeastSquares | None,
+    centre: float,
+    unit: float,
+    start: float,
 ) -> None:
     """Add the predictor's ``centre`` and ``unit``, coefficients that give this ``start``, and priors.
 

@@ -13,12 +13,12 @@ from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood
 from bbvi.models.glm import degenerate, response
 from bbvi.models.glm.columns import listed, read_formula
-from bbvi.models.glm.design import Design
+from bbvi.models.glm.design import DesignMatrix
 from bbvi.models.glm.formula.terms import Formula
-from bbvi.models.glm.layout import Rows, fit_sample, lay_out, place
+from bbvi.models.glm.layout import TrainingRows, fit_sample, lay_out, place
 from bbvi.models.glm.nesting import nest
 from bbvi.models.glm.predictor import offset
-from bbvi.models.glm.survey import RULES, Survey
+from bbvi.models.glm.survey import RULES, Census
 from bbvi.models.levels import Coder, lookalikes
 
 
@@ -54,7 +54,7 @@ def learn(table: Table, asked: Mapping[str, Any]) -> tuple[dict[str, Any], Table
     return learned, rows.sample
 
 
-def _survey(learned: dict[str, Any], formula: Formula, likelihood: Likelihood, table: Table) -> Rows:
+def _survey(learned: dict[str, Any], formula: Formula, likelihood: Likelihood, table: Table) -> TrainingRows:
     """Add which columns are used and how, and the levels of those that have them."""
     target, groups, variables = formula.target, formula.groups, formula.variables
     features = list(dict.fromkeys(name for each in variables for name in each.columns))
@@ -67,7 +67,7 @@ def _survey(learned: dict[str, Any], formula: Formula, likelihood: Likelihood, t
     coded = set(used.levels)  # the columns that the likelihood gets as codes
     if likelihood.link in response.OF_CLASSES or target in formula.orders:
         coded.add(target)
-    survey = Survey(used, sorted({*coded, *factors, *groups}), learned)
+    survey = Census(used, sorted({*coded, *factors, *groups}), learned)
     levels = _in_order(survey.levels, formula.orders)
     if target in coded:
         named, count = len(formula.orders.get(target, ())), len(levels[target])
@@ -90,7 +90,7 @@ def _survey(learned: dict[str, Any], formula: Formula, likelihood: Likelihood, t
         "rows": survey.rows,
     }
     coders = {name: Coder(name, found) for name, found in levels.items()}
-    rows = Rows(used, survey.sample, levels, coders, learned["weights"])
+    rows = TrainingRows(used, survey.sample, levels, coders, learned["weights"])
     if not rows.counts(rows.sample).any():
         raise InputError(f"The weights in {learned['weights']!r} are all 0.")
     return rows
@@ -121,7 +121,7 @@ def _drop_constants(learned: dict[str, Any]) -> None:
     learned["notes"] += [f"Column {name!r} is not used as a feature: it is constant." for name in constant]
 
 
-def _calibrate(learned: dict[str, Any], likelihood: Likelihood, rows: Rows) -> None:
+def _calibrate(learned: dict[str, Any], likelihood: Likelihood, rows: TrainingRows) -> None:
     """Fit the likelihood to the target's units, and check that it suits the target and the formula."""
     target, main = learned["target"], learned["predictors"][""]
     coders = {name: rows.coders[name] for name in learned["coded"]}
@@ -149,7 +149,7 @@ def _calibrate(learned: dict[str, Any], likelihood: Likelihood, rows: Rows) -> N
 
 
 def _place(
-    learned: dict[str, Any], name: str, likelihood: Likelihood, rows: Rows, y: np.ndarray | None
+    learned: dict[str, Any], name: str, likelihood: Likelihood, rows: TrainingRows, y: np.ndarray | None
 ) -> None:
     """Give a predictor its start and default priors. ``y`` is a continuous target, on the link's scale."""
     stored = learned["predictors"][name]
@@ -157,7 +157,7 @@ def _place(
     if fit and y is not None and not name:
         degenerate.check_noise(learned, rows, y, fit.noise)
     if fit and fit.tied.any():
-        fixed = Design(stored["fixed"], rows.coders)
+        fixed = DesignMatrix(stored["fixed"], rows.coders)
         tied = [fixed.labels[at] for at in np.flatnonzero(fit.tied) if fixed.columns[at]]
         learned["notes"].append(
             f"The features {tied[:10]} are collinear: only the prior tells their coefficients apart."

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import torch
+
+from bbvi.core.approximation import Approximation
+from bbvi.core.latent import Values
 from bbvi.core.model import Model
-from bbvi.data.dataset import Dataset
+from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.likelihoods import resolve
-from bbvi.models.glm import learning, widening
+from bbvi.figures import Figure
+from bbvi.models.glm import figures, learning, widening
 from bbvi.models.glm.columns import listed
 from bbvi.models.glm.formula.terms import statements
-from bbvi.models.glm.predictor import Predictor, prefix_of
-from bbvi.models.glm.priors import Prior, Priors, written
+from bbvi.models.glm.preprocessing import SCALES
+from bbvi.models.glm.priors import written
 from bbvi.models.glm.response import choose_likelihood
 from bbvi.models.glm.results import RegressionPresenter
-from bbvi.models.levels import Coder
 
 Names = Sequence[str] | str | None
 
@@ -50,7 +53,7 @@ class GLM(RegressionPresenter, Model):
     """
 
     name = "glm"
-    open_priors = ("intercept_prior", "coef_prior", "group_sd_prior", "sigma_prior", "concentration_prior")
+    open_priors = SCALES
 
     def __init__(
         self,
@@ -92,40 +95,13 @@ class GLM(RegressionPresenter, Model):
     def learn(self, table: Table) -> dict[str, Any]:
         learned, sample = learning.learn(table, self.arguments)
         self.adopt(learned)
-        simple = self.likelihood.built_in and len(self.predictors) == 1 and not learned["censored"]
-        if not (simple and self.likelihood.link == "identity"):  # there, the target's sd bounds every effect
-            widening.widen(self, Dataset(sample, self))
+        widening.widen(self, sample)
         return learned
 
-    def adopt(self, learned: dict[str, Any]) -> None:
-        super().adopt(learned)
-        asked, priors = self.arguments, Priors(self.arguments["priors"])
-        self.observed = learned["target"]
-        self.coders = {name: Coder(name, levels) for name, levels in self.levels.items()}
-        chosen = choose_likelihood(asked | {"trials": learned["trials"]}, learned["two_words"])
-        self.likelihood = resolve(chosen, learned["reads"])
-        self.likelihood.adopt(learned["calibration"])
-        classes = self.levels[learned["target"]][1:] if self.likelihood.classes else []
-        scales = {name.removesuffix("_prior"): asked[name] for name in self.open_priors if asked[name]}
-        self.predictors = {
-            name: Predictor(
-                prefix_of(name), stored, self.coders, [] if name else classes, {} if name else scales, priors
-            )
-            for name, stored in learned["predictors"].items()
-        }
-        self.replaced = {}
-        for name, own in learned["latents"].items():
-            given = priors.claim(name) if own["bounds"] and name not in self.predictors else None
-            moved = Prior.of(own["moved"]) if own["moved"] and name not in scales else None
-            if prior := given.within(name, *own["bounds"]) if given else moved:
-                start = prior.start(own["start"], own["start"].abs() + (own["start"] == 0))
-                self.replaced[name] = prior, None if start.dim() and (start != own["start"]).any() else start
-        priors.check_all_claimed()
-        if twice := [name for name in scales if priors.claim(name)]:
-            raise InputError(
-                f"model.priors and model.{twice[0]}_prior both set a prior of {twice[0]}; leave one out."
-            )
-        self.chosen_priors = {*scales, *(name for name in learned["latents"] if priors.claim(name))}
+    def starts(self, data: Batch, generator: torch.Generator) -> Iterator[Values]:
+        """A slope within groups that differs from that between them makes a second mode."""
+        if "rival" in self.learned and not self.own_priors():
+            yield from ({}, self.learned["rival"])
 
     @property
     def scouted(self) -> bool:
@@ -133,16 +109,8 @@ class GLM(RegressionPresenter, Model):
         concave = self.likelihood.built_in and self.likelihood.name != "student_t"
         return not concave or len(self.predictors) > 1 or bool(self.own_priors())
 
-    def own_priors(self) -> set[str]:
-        """The latents whose priors the user chose."""
-        given = (
-            key for each in self.predictors.values() for one in each.parameters.values() for key in one.given
-        )
-        correlations = (
-            one.correlation for each in self.predictors.values() for one in each.effects if one.prior
-        )
-        of_likelihood = () if self.likelihood.built_in else self.learned["latents"]
-        return {*self.chosen_priors, *given, *filter(None, correlations), *of_likelihood}
+    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
+        return figures.figures(self, approximation, sample)
 
 
 def _plain(name: str, value: Any) -> Any:

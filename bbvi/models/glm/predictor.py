@@ -16,7 +16,7 @@ from bbvi.data.dataset import Batch
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models.glm import smooths
-from bbvi.models.glm.design import Design
+from bbvi.models.glm.design import DesignMatrix
 from bbvi.models.glm.groups import Effects
 from bbvi.models.glm.priors import Parameter, Priors, here
 from bbvi.models.levels import Coder
@@ -50,7 +50,7 @@ class Predictor:
         scales: Mapping[str, float],
         priors: Priors,
     ) -> None:
-        self.prefix, self.stored, self.design = prefix, stored, Design(stored["fixed"], coders)
+        self.prefix, self.stored, self.design = prefix, stored, DesignMatrix(stored["fixed"], coders)
         self.centre, self.unit, self.outputs = (
             stored["centre"],
             stored["unit"],
@@ -58,7 +58,7 @@ class Predictor:
         )
         self.effects = [Effects(prefix, each, coders, self.outputs, priors) for each in stored["groups"]]
         self.smooths = {f"{prefix}{each['label']}_weight": each for each in stored["smooths"]}
-        self.by = {name: Design(each["by"], coders) for name, each in self.smooths.items()}
+        self.by = {name: DesignMatrix(each["by"], coders) for name, each in self.smooths.items()}
         self.slopes = slice(int(self.design.intercept), None)  # of the design's columns
         self.axes = {
             "feature": self.design.labels[self.slopes],
@@ -167,6 +167,12 @@ class Predictor:
             *self.smooths,
             *of_groups,
         }
+
+    @property
+    def chosen(self) -> set[str]:
+        """The latents that have a prior of the user's."""
+        given = {name for each in self.parameters.values() for name in each.given}
+        return given | {each.correlation for each in self.effects if each.correlation and each.prior}
 
     # From a table to a batch
 

@@ -11,28 +11,64 @@ import numpy as np
 from bbvi.data.preprocessor import Preprocessor
 from bbvi.data.table import Table
 from bbvi.errors import InputError
-from bbvi.likelihoods import Likelihood
+from bbvi.likelihoods import resolve
 from bbvi.models.glm.columns import listed
-from bbvi.models.glm.density import CENSORED, WEIGHTS
+from bbvi.models.glm.density import CENSORED, WEIGHTS, RegressionDensity
 from bbvi.models.glm.formula.frame import Frame
 from bbvi.models.glm.formula.syntax import parse
 from bbvi.models.glm.formula.terms import only_factors
 from bbvi.models.glm.nesting import nest, parts_of
-from bbvi.models.glm.predictor import CODES, Predictor
-from bbvi.models.glm.response import numbers
+from bbvi.models.glm.predictor import CODES, Predictor, prefix_of
+from bbvi.models.glm.priors import Prior, Priors
+from bbvi.models.glm.response import choose_likelihood, numbers
 from bbvi.models.glm.survey import check_numbers, complete_chunks, refuse
 from bbvi.models.levels import Coder, labels, value_of
 
+SCALES = ("intercept_prior", "coef_prior", "group_sd_prior", "sigma_prior", "concentration_prior")
 NEW_LEVELS = "<new levels>"  # among a table's constants: for each group to use, a `Coder` with its new levels
 
 
-class RegressionPreprocessor(Preprocessor):
-    """Gives any rows the training rows' derived columns, scaling, knots and levels."""
+class RegressionPreprocessor(RegressionDensity, Preprocessor):
+    """Builds the density from what was learned, and gives any rows the training columns and scaling."""
 
     arguments: dict[str, Any]
-    likelihood: Likelihood
-    predictors: dict[str, Predictor]
     coders: dict[str, Coder]
+
+    def adopt(self, learned: dict[str, Any]) -> None:
+        super().adopt(learned)
+        asked, priors = self.arguments, Priors(self.arguments["priors"])
+        self.observed = learned["target"]
+        self.coders = {name: Coder(name, levels) for name, levels in self.levels.items()}
+        chosen = choose_likelihood(asked | {"trials": learned["trials"]}, learned["two_words"])
+        self.likelihood = resolve(chosen, learned["reads"])
+        self.likelihood.adopt(learned["calibration"])
+        classes = self.levels[learned["target"]][1:] if self.likelihood.classes else []
+        scales = {name.removesuffix("_prior"): asked[name] for name in SCALES if asked[name]}
+        self.predictors = {
+            name: Predictor(
+                prefix_of(name), stored, self.coders, [] if name else classes, {} if name else scales, priors
+            )
+            for name, stored in learned["predictors"].items()
+        }
+        self._replace_priors(priors, scales)
+        priors.check_all_claimed()
+        if twice := [name for name in scales if priors.claim(name)]:
+            raise InputError(f"model.priors and model.{twice[0]}_prior both set a prior; leave one out.")
+        self.chosen = {*scales, *(name for each in self.predictors.values() for name in each.chosen)}
+        self.chosen |= {
+            name for name in learned["latents"] if priors.claim(name) or not self.likelihood.built_in
+        }
+
+    def _replace_priors(self, priors: Priors, scales: dict[str, float]) -> None:
+        """Of the likelihood's latents: by the user's, or by a default that was moved towards the data."""
+        self.replaced = {}
+        for name, own in self.learned["latents"].items():
+            given = priors.claim(name) if own["bounds"] and name not in self.predictors else None
+            moved = Prior.of(own["moved"]) if own["moved"] and name not in scales else None
+            if prior := given.within(name, *own["bounds"]) if given else moved:
+                start = prior.start(own["start"], own["start"].abs() + (own["start"] == 0))
+                tied = start.dim() and (start != own["start"]).any()  # cutpoints, moved to the same end
+                self.replaced[name] = prior, None if tied else start
 
     @property
     def text_columns(self) -> list[str]:

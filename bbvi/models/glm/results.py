@@ -14,8 +14,7 @@ from bbvi.core.latent import Latent, Values
 from bbvi.core.presenter import Presenter
 from bbvi.core.summary import summarise
 from bbvi.data.dataset import Batch, Dataset
-from bbvi.figures import Figure
-from bbvi.models.glm import figures, statement
+from bbvi.models.glm import statement
 from bbvi.models.glm.density import RegressionDensity
 from bbvi.models.glm.preprocessing import RegressionPreprocessor
 from bbvi.models.predictive import draws_for, predictions
@@ -24,7 +23,7 @@ from bbvi.torch_state import generator
 SHOWN_PARAMETERS = 16
 
 
-class RegressionPresenter(RegressionDensity, RegressionPreprocessor, Presenter):
+class RegressionPresenter(RegressionPreprocessor, Presenter):
     """Undoes the standardising, and predicts for old and new groups."""
 
     def report(self, draws: Values) -> Values:
@@ -84,9 +83,6 @@ class RegressionPresenter(RegressionDensity, RegressionPreprocessor, Presenter):
 
     def statement(self) -> list[str]:
         return statement.lines(self)
-
-    def figures(self, approximation: Approximation, sample: Dataset) -> list[Figure]:
-        return figures.figures(self, approximation, sample)
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
         lines = [

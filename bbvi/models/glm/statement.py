@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from bbvi.models.glm.predictor import Predictor
+from bbvi.models.glm.preprocessing import RegressionPreprocessor
 from bbvi.models.glm.priors import in_words
-
-if TYPE_CHECKING:
-    from bbvi.models.glm.results import RegressionPresenter
 
 MOST_PRIORS = 20  # lines for one array
 FURTHER = {
@@ -20,7 +17,7 @@ FURTHER = {
 }
 
 
-def lines(model: RegressionPresenter) -> list[str]:
+def lines(model: RegressionPreprocessor) -> list[str]:
     learned = model.learned
     found = [learned["formula"], f"Likelihood: {model.likelihood.name}", *coding(model)]
     found += [f"{words}: {learned[part]}" for part, words in FURTHER.items() if learned[part]]
@@ -38,7 +35,7 @@ def lines(model: RegressionPresenter) -> list[str]:
     return found
 
 
-def coding(model: RegressionPresenter) -> list[str]:
+def coding(model: RegressionPreprocessor) -> list[str]:
     """What the target's levels count as, and what the coefficients of factors are measured against."""
     found, levels = [], model.levels.get(model.learned["target"])
     if levels and model.likelihood.link == "cumulative":

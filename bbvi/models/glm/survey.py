@@ -51,7 +51,7 @@ def check_numbers(chunk: Table, rows: np.ndarray, parts: Mapping[str, Any]) -> N
             refuse(chunk, rows, name, breaks(chunk.columns[name]), f"but {rule}")
 
 
-class Survey:
+class Census:
     """The number of complete ``rows``, the ``levels`` that they have, and a random ``sample`` of them."""
 
     def __init__(self, table: Table, factors: Sequence[str], parts: Mapping[str, Any]) -> None:

@@ -5,8 +5,6 @@ A normal prior of scale s moves an estimate b of standard error e by about b·e/
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,13 +13,13 @@ from torch.distributions import HalfNormal, LogNormal
 from bbvi.core.bijections import bijection
 from bbvi.core.latent import Values
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import Table
 from bbvi.distributions import Ordered
-from bbvi.models.glm.pilot import Mode, find_mode
-from bbvi.models.glm.predictor import Predictor
+from bbvi.models.glm.pilot import Pilot, find_mode
+from bbvi.models.glm.predictor import CODES, Predictor
+from bbvi.models.glm.preprocessing import RegressionPreprocessor
 from bbvi.models.glm.priors import Prior
-
-if TYPE_CHECKING:
-    from bbvi.models.glm.model import GLM
+from bbvi.models.least_squares import TIED
 
 PILOT_ROWS = 2000
 ROUNDS = 8
@@ -39,19 +37,29 @@ def beyond(ratio: np.ndarray) -> Tensor:
     return torch.from_numpy(np.where(ratio > INFLATED, ratio, 1.0))
 
 
-def widen(model: GLM, sample: Dataset) -> None:
+def widen(model: RegressionPreprocessor, sample: Table) -> None:
     """Widen the scales in ``model.learned`` by pilot fits to some rows.
 
-    Where the link saturates, a slope is decided by the bulk of a skewed feature and not by its sd, so the
-    pilot starts from priors on that scale. In the end a default is kept wherever it would do no harm.
+    A slope may be decided by a spread far below its feature's sd, so the pilot starts from priors on that
+    spread. In the end a default is kept wherever it would do no harm.
     """
-    batch = sample.batch(sample.random_rows(PILOT_ROWS, 0))
+    learned, likelihood = model.learned, model.likelihood
+    bounded = likelihood.built_in and likelihood.link == "identity"  # every effect, by the target's sd
+    bounded &= len(model.predictors) == 1 and not learned["censored"]
+    if bounded and not (learned["groups"] and learned["features"]):
+        return
+    rows = np.random.default_rng(0).choice(len(sample), min(len(sample), PILOT_ROWS), replace=False)
+    batch = Dataset(sample.take(rows), model).whole()
     usual = {name: dict(each.stored["scales"]) for name, each in model.predictors.items()}
-    stale = any([_follow_bulk(each, batch) for each in model.predictors.values()])  # noqa: C419
-    mode, least, growth = None, STRONG, (model.learned["rows"] / batch.size) ** 0.5  # of z, in all the rows
+    within = [name for name, each in model.predictors.items() if _follow_groups(each, batch)]
+    if bounded and not within:
+        return
+    skewed = [name for name, each in model.predictors.items() if not bounded and _follow_bulk(each, batch)]
+    stale, mode, least = bool(within or skewed), None, STRONG
+    growth = (learned["rows"] / batch.size) ** 0.5  # of a z score, in all the rows
     for _ in range(ROUNDS):
         if stale:
-            model.adopt(model.learned)
+            model.adopt(learned)
         if (found := _pilot(model, batch, mode.values if mode else {})) is None:
             break
         mode = found
@@ -59,26 +67,57 @@ def widen(model: GLM, sample: Dataset) -> None:
         if not (stale := _move(model, mode, STRONG / growth) or any(changes)):
             break
         least = CLEAR
-    for name, predictor in model.predictors.items() if mode else ():
-        scales = predictor.stored["scales"]
-        for kind, (size, error) in _estimates(predictor, mode).items():  # type: ignore[arg-type]
-            scales[kind] = scales[kind].where(_holds_back(size, error, usual[name][kind]), usual[name][kind])
+    if mode:
+        for name, predictor in model.predictors.items():
+            if _settle(predictor, mode, usual[name]) and name in within:
+                start = {key: mode.values[key] for key in sorted(predictor.latents & mode.values.keys())}
+                sds = predictor.parameters["group_sd"].split(_group_sds(predictor, mode))
+                learned["rival"] = learned.get("rival", {}) | start | sds
 
 
 def _follow_bulk(predictor: Predictor, batch: Batch) -> bool:
+    """Where the link saturates, the bulk of a skewed feature decides its slope."""
     matrix, scales = predictor.matrix(batch)[:, predictor.slopes].numpy(), predictor.stored["scales"]
     gaps = np.abs(matrix - (medians := np.median(matrix, axis=0)))
     bulk = [SD_PER_MAD * np.median(gap[gap > 0]) if gap.any() else 1.0 for gap in gaps.T]
     skew = beyond(1 / np.array(bulk))
     scales["coef"] = scales["coef"] * skew
-    offsets = (scales["coef"] * torch.from_numpy(medians))[
-        skew > 1
-    ]  # the intercept is at the means, not the bulk
-    scales["intercept"] = scales["intercept"].hypot(offsets.norm())
+    offsets = scales["coef"] * torch.from_numpy(medians)  # the intercept is at the means, not in the bulk
+    scales["intercept"] = scales["intercept"].hypot(offsets[..., skew > 1].norm())
     return bool((skew > 1).any())
 
 
-def _pilot(model: GLM, batch: Batch, start: Values) -> Mode | None:
+def _follow_groups(predictor: Predictor, batch: Batch) -> bool:
+    """A feature's spread within groups may decide its slope, with their effects undoing the rest."""
+    matrix, scales = predictor.matrix(batch)[:, predictor.slopes], predictor.stored["scales"]
+    ratios = torch.ones(matrix.shape[1])
+    for group in dict.fromkeys(each.group for each in predictor.effects):
+        _, codes, counts = batch[CODES.format(group)].unique(return_inverse=True, return_counts=True)
+        means = matrix.new_zeros(len(counts), len(ratios)).index_add(0, codes, matrix) / counts[:, None]
+        spread = ((matrix - means[codes]).square().sum(0) / (batch.size - len(counts))).sqrt()
+        ratios = ratios.maximum(beyond((1 / spread).where(spread > TIED, 1.0).numpy()))
+    if not (ratios > 1).any():
+        return False
+    scales |= {"coef": scales["coef"] * ratios, "group_sd": scales["group_sd"] * ratios.max()}
+    return True
+
+
+def _settle(predictor: Predictor, mode: Pilot, usual: Values) -> bool:
+    """Go back to the ``usual`` scales where they do no harm. Returns whether a group's sd needs more."""
+    scales = predictor.stored["scales"]
+    for kind, (size, error) in _estimates(predictor, mode).items():
+        scales[kind] = scales[kind].where(_holds_back(size, error, usual[kind]), usual[kind])
+    crowded = _group_sds(predictor, mode) > CROWDED * usual["group_sd"]
+    scales["group_sd"] = scales["group_sd"].where(crowded, usual["group_sd"])
+    return bool(crowded.any())
+
+
+def _group_sds(predictor: Predictor, mode: Pilot) -> Tensor:
+    squares = [each.by_column(mode.values).flatten(0, -2).square().mean(0) for each in predictor.effects]
+    return torch.cat([torch.zeros(0), *squares]).sqrt()
+
+
+def _pilot(model: RegressionPreprocessor, batch: Batch, start: Values) -> Pilot | None:
     """With the sds of groups and smooths held at their priors' scales."""
     held: Values = {}
     axes = {}
@@ -94,14 +133,14 @@ def _pilot(model: GLM, batch: Batch, start: Values) -> Mode | None:
         return None
 
 
-def _estimates(predictor: Predictor, mode: Mode) -> dict[str, tuple[Tensor, Tensor]]:
+def _estimates(predictor: Predictor, mode: Pilot) -> dict[str, tuple[Tensor, Tensor]]:
     found = {kind: each for kind, each in predictor.parameters.items() if kind in ("intercept", "coef")}
     return {
         kind: (each.assemble(mode.values).abs(), each.assemble(mode.errors)) for kind, each in found.items()
     }
 
 
-def _make_room(predictor: Predictor, mode: Mode, least: float) -> bool:
+def _make_room(predictor: Predictor, mode: Pilot, least: float) -> bool:
     """Widen the priors that hold back an estimate ``least`` standard errors from zero, or crowd an sd."""
     scales, wanted = predictor.stored["scales"], {}
     for kind, (size, error) in _estimates(predictor, mode).items():
@@ -109,16 +148,13 @@ def _make_room(predictor: Predictor, mode: Mode, least: float) -> bool:
             (size > least * error) & _holds_back(size, error, scales[kind]) & (FAR * size > scales[kind])
         )
         wanted[kind] = size.where(cramped, 0.0)
-    if predictor.effects:
-        sds = torch.cat(
-            [each.by_column(mode.values).flatten(0, -2).square().mean(0).sqrt() for each in predictor.effects]
-        )
-        wanted["group_sd"] = sds.where(sds > CROWDED * scales["group_sd"], 0.0)
+    sds = _group_sds(predictor, mode)
+    wanted["group_sd"] = sds.where(sds > CROWDED * scales["group_sd"], 0.0)
     scales |= {kind: scales[kind].maximum(ROOM * size) for kind, size in wanted.items()}
     return any(size.any() for size in wanted.values())
 
 
-def _move(model: GLM, mode: Mode, least: float) -> bool:
+def _move(model: RegressionPreprocessor, mode: Pilot, least: float) -> bool:
     """The same for the likelihood's latents. A log-normal is moved, as a wider one would overflow."""
     found = {}
     for name in (model.learned["latents"].keys() & mode.priors.keys()) - model.own_priors():

@@ -149,3 +149,14 @@ def test_heavy_censoring_and_skewed_grades_give_what_flat_priors_give():
     ]:
         found, flat = summary(GLM("y", **keywords), data), summary(GLM("y", **keywords, **priors), data)
         assert ((found["q50"] - flat["q50"]).abs() < 0.2 * flat["sd"]).all()
+
+
+@pytest.mark.parametrize("between", [8, 100])
+def test_a_slope_within_groups_is_found_though_their_effects_must_undo_it(between):
+    random = np.random.default_rng(7)
+    site, within, offsets = np.arange(ROWS) % 20, random.normal(size=ROWS), between * random.normal(size=20)
+    data = {"site": site, "x": offsets[site] + within, "y": 5 * within + random.normal(size=ROWS)}
+    found = summary(GLM("y", groups="site"), data)
+    assert found["mean"]["coef[x]"] == pytest.approx(5, abs=0.15)
+    flat = 5 * offsets.std() * np.sqrt(20 / stats.chi2.median(18))  # the sd's median under a flat prior
+    assert found["q50"]["group_sd[site]"] == pytest.approx(flat, rel=0.04)

@@ -26,7 +26,7 @@ class Variable(NamedTuple):
 Term = tuple[Variable, ...]
 
 
-class Terms(NamedTuple):
+class TermList(NamedTuple):
     intercept: bool
     terms: list[Term]
 
@@ -34,7 +34,7 @@ class Terms(NamedTuple):
 class Bar(NamedTuple):
     """``(terms | group)``"""
 
-    terms: Terms
+    terms: TermList
     group: str
     correlated: bool = True
 
@@ -51,7 +51,7 @@ class Curve(NamedTuple):
 class Side:
     """What is right of a ``~``."""
 
-    fixed: Terms
+    fixed: TermList
     bars: list[Bar] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)
     offsets: list[str] = field(default_factory=list)
@@ -153,7 +153,7 @@ class Reader:
         return Formula(text, self.target, sides, trials, self.orders)
 
     def _side(self, node: Node) -> Side:
-        side, plain = Side(Terms(True, [])), []
+        side, plain = Side(TermList(True, [])), []
         for sign, part in _summands(node):
             if not (part.is_a("|", "||") or part.calls("s", "offset")):
                 plain.append((sign, part))
@@ -173,7 +173,7 @@ class Reader:
         side.fixed = self._terms(plain)
         return side
 
-    def _terms(self, summands: list[tuple[str, Node]]) -> Terms:
+    def _terms(self, summands: list[tuple[str, Node]]) -> TermList:
         intercept, variables, text = True, {}, "0"  # type: ignore[var-annotated]
 
         def placeholders(node: Node) -> tuple[str, float]:
@@ -208,7 +208,7 @@ class Reader:
 
         by_number = list(variables)
         numbers = [sorted(int(factor.expr[1:]) for factor in term.factors) for term in Expanded(text)]
-        return Terms(intercept, [tuple(by_number[number] for number in term) for term in numbers])
+        return TermList(intercept, [tuple(by_number[number] for number in term) for term in numbers])
 
     def _predictor(self, node: Node) -> Variable:
         if node.is_a("|", "||") or node.calls("s", "offset"):
