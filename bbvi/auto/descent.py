@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bbvi.auto import encoders
+from bbvi.auto import encoders, gap
 from bbvi.auto.problem import Ending, Problem
 from bbvi.auto.stage import Stage
 from bbvi.errors import InputError
@@ -25,6 +25,7 @@ SETTLING_STEPS, SETTLING_EPOCHS = 300, 3
 class Descent(Stage, kind="descent"):
     family: str = "adjusted"  # the `Refinement` that gives a Gaussian its free parameters
     visit: int = 0
+    horizon: int | None = None  # the steps that an earlier descent has left of a cap
 
     def update(self, problem: Problem) -> Gradient:
         guide, settings, loop = problem.guide, problem.settings, problem.loop
@@ -39,12 +40,13 @@ class Descent(Stage, kind="descent"):
         found = loss(problem)
         epoch = problem.data.steps_per_epoch(found.batch_size) / loop.accumulates
         caps = [settings.max_steps and settings.max_steps - problem.steps + problem.stage_steps]
+        caps += [self.horizon]
         caps += [settings.max_epochs and math.ceil(settings.max_epochs * epoch)] if problem.guided else []
         # A `Family` keeps its own pace where it can, so that a capped run can go on as if it had not stopped.
         paced = problem.guided or loop.loader or loop.optimizes or settings.early_stopping is False
         schedule = Schedule(min(filter(None, caps), default=None) if paced else None, gentle=problem.nested)
         polishes = self.family == "flow" and not (problem.guided or problem.descends)
-        if not (polishes or (problem.nested and problem.evaluator.autoencoder)):
+        if not (polishes or (problem.nested and problem.evaluator.decodes)):
             # A posterior mean is as precise as the rows that the last descent averages.
             schedule.shortest = max(SETTLING_STEPS, math.ceil(SETTLING_EPOCHS * epoch))
         return Gradient(
@@ -66,10 +68,18 @@ class Descent(Stage, kind="descent"):
 
     def after(self, problem: Problem, update: Gradient) -> list[Stage] | None:
         if problem.guided:
-            return None
+            return self._under_richer_head(problem, update)
         problem.guide.settle()
         problem.ending = Ending(converged=update.converged)
         return []
+
+    def _under_richer_head(self, problem: Problem, update: Gradient) -> list[Stage] | None:
+        left = update.schedule.horizon and update.schedule.horizon - update.steps
+        if (left is not None and left < SETTLING_STEPS) or (head := gap.richer_head(problem)) is None:
+            return None
+        assert problem.guide.encoder
+        problem.guide.encoder.take_head(head)
+        return [replace(self, horizon=left)]
 
 
 def loss(problem: Problem) -> Loss:

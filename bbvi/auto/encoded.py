@@ -141,11 +141,8 @@ class Encoded(Pool):
         factors = encoder.factors(batch)
         unfamiliar = self.autoencoder.unfamiliar(batch) if self.autoencoder else None
         if unfamiliar is not None and unfamiliar.any():
-            columns = {k: v if k in batch.constants else v[unfamiliar] for k, v in batch.items()}
-            rows = Batch(columns, batch.levels, slice(0, int(unfamiliar.sum())), batch.constants)
-            for name, value in self._polished(
-                rows, {k: v[unfamiliar] for k, v in factors.items()}, data
-            ).items():
+            own = {name: value[unfamiliar] for name, value in factors.items()}
+            for name, value in self._polished(batch.take(unfamiliar), own, data).items():
                 factors[name][unfamiliar] = value
         return factors
 

@@ -13,6 +13,7 @@ from bbvi.core.latent import Values
 from bbvi.core.layout import Layout
 from bbvi.core.model import Model
 from bbvi.core.sites import Site, Trace
+from bbvi.core.supports import elementary
 from bbvi.data.dataset import Batch
 from bbvi.errors import InputError
 from bbvi.families.draw import Draw
@@ -20,6 +21,7 @@ from bbvi.families.encoder import Autoencoder, Encoder, Inputs
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.families.guide import Guide
+from bbvi.networks.layers import is_deep
 from bbvi.networks.products import Dense, has_bfloat16
 from bbvi.objectives.evaluator import Evaluator
 from bbvi.settings import Settings
@@ -29,6 +31,7 @@ HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.1, 5, 1000
 BATCH_SIZE, MANY_ROWS = 128, 2**15
 MOST_DENSE = 300  # dimensions of the globals; beyond that, their q is diagonal
 LOCAL_WIDTH, GLOBAL_WIDTH = 0.2, 0.02  # of q's first sd, as a share of the prior's
+FULL_RANK_SIZE = 32  # continuous elements a row, up to which a full-rank head costs little
 HEADS = {
     "mean_field": "diagonal",
     "full_rank": "full_rank",
@@ -60,12 +63,44 @@ def build(guide: Guide, joint: Joint, sites: list[Site], settings: Settings) -> 
         )
     if head != "diagonal" and all(site.categories for site in sites):
         raise InputError(f"An encoder's {head} family is for continuous locals, and this model has none.")
+    if 1 < sum(site.size for site in sites if not site.categories) <= FULL_RANK_SIZE and adapts(
+        joint, settings
+    ):
+        head = "full_rank"
     columns = (
         {} if isinstance(model, Autoencoder) else {name: len(probe.levels.get(name, ())) for name in names}
     )
     inputs = Inputs(model, columns, plain=settings.encoder is not None)
     with seeded(settings.seed):
         guide.take_encoder(lambda own: Encoder(sites, inputs, inputs(probe).shape[1], head, own))
+
+
+def adapts(joint: Joint, settings: Settings) -> bool:
+    """Whether bbvi picks the head. A changed objective counts on the form of q."""
+    if (
+        settings.head != "auto"
+        or settings.family in HEADS
+        or callable(settings.objective)
+        or settings.reweighted
+    ):
+        return False
+    return needs_close_q(joint)
+
+
+def needs_close_q(joint: Joint) -> bool:
+    """A network behind a fixed prior of independent elements bends its code to suit a diagonal q.
+
+    Any other model can only bend parameters that have a meaning.
+    """
+    priors = [
+        joint.trace.priors[name] for name, site in joint.sites.items() if site.local and not site.categories
+    ]
+    structured = any(
+        elementary(prior).event_shape
+        or any(torch.is_tensor(v) and v.requires_grad for v in vars(elementary(prior)).values())
+        for prior in priors
+    )
+    return structured or not (isinstance(joint.model, Autoencoder) or is_deep(joint.model))
 
 
 def scored(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bbvi import distributed, objectives
-from bbvi.auto import encoders, pilot
+from bbvi.auto import encoders, gap, pilot
 from bbvi.auto.encoded import Encoded
 from bbvi.auto.outcome import predictive_log_likelihood
 from bbvi.auto.problem import Problem
@@ -38,6 +38,10 @@ CHECKED_STEPS = 100  # a shorter run is not worth checking
 COLLAPSE = (
     "The posterior has collapsed: no latent unit depends on the row. Either the columns are independent, or "
     "the fit needs more steps, kl_warmup=1000, free_bits=0.1 or a lower kl_weight."
+)
+WIDE_GAP = (
+    "The ELBO lies {:.2f} nats a row below the log likelihood, so q misses the locals' posterior, and the "
+    "model's parameters may be biased. Try {}objective=iwae."
 )
 NARROW = (
     "An encoder makes the globals independent of the locals, so their intervals are too narrow. "
@@ -146,7 +150,11 @@ def _draws(problem: Problem, evaluator: Evaluator) -> Values:
         data.whole() if needs_rows or any(sites[name].local for name in names) else data.batch(slice(0, 1))
     )
     counts = [len(part) for part in torch.arange(POOL_DRAWS).split(_at_once(evaluator, batch.size))]
-    parts = [evaluator.jointly(batch, count, random).values for count in counts]
+    if (
+        evaluator.decodes and problem.guide.custom is None
+    ):  # the encoder has learned the summed-out locals too
+        evaluator = replace(evaluator, summed=frozenset())
+    parts = [evaluator.values(batch, count, random, names) for count in counts]
     return {name: torch.cat([part[name] for part in parts]) for name in names}
 
 
@@ -156,6 +164,7 @@ def _describe_codes(problem: Problem, evaluator: Evaluator, result: Result, budg
         "training_rows": problem.total_rows,
         "active_units": active,
         "latent_units": units,
+        "elbo_gap": gap.measured(problem, max(FEWEST_DRAWS, int(budget) // FEWEST_DRAWS)),
     }
     if (held_out := problem.held_out) is not None:
         draws = int(min(max(budget / len(held_out), FEWEST_DRAWS), MOST_DRAWS)) // 4 * 4
@@ -167,6 +176,9 @@ def _describe_codes(problem: Problem, evaluator: Evaluator, result: Result, budg
             "held_out_log_likelihood": objectives.iwae(ratios).mean().item(),
         }
     result.metrics |= metrics
+    if gap.is_wide(problem, metrics["elbo_gap"]) and encoders.needs_close_q(problem.joint):
+        last = problem.guide.encoder and problem.guide.encoder.head == "flow"
+        result.advice.append(WIDE_GAP.format(metrics["elbo_gap"], "" if last else "head=flow or "))
     if not active and len(problem.data) > 1:
         result.advice.append(COLLAPSE)
 

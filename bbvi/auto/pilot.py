@@ -31,7 +31,7 @@ from bbvi.settings import Settings
 from bbvi.torch_state import generator
 from bbvi.updates.base import Curves, Update
 
-SAMPLE_ROWS, MOST_LATENTS = 1000, 20_000
+SAMPLE_ROWS, MOST_LATENTS, STARTING_LATENTS = 1000, 20_000, 2000
 STEPS, DRAWS = 400, 1000
 STEP_BUDGET = 0.05  # nominal seconds for 64 draws, above which there is no check
 
@@ -57,10 +57,10 @@ def begin(problem: Problem) -> list[Stage]:
     return [Descent(family=refinement)]
 
 
-def sample(problem: Problem, most: int) -> Dataset:
-    """At most so many random rows, and no more than have `MOST_LATENTS` locals."""
+def sample(problem: Problem, most: int, latents: int = MOST_LATENTS) -> Dataset:
+    """At most so many random rows, and no more than have so many ``latents``."""
     width, data = Layout(problem.joint.sites.values(), 0).width, problem.data
-    rows = min(most, max(20, MOST_LATENTS // max(1, width)) if not problem.evaluator.autoencoder else most)
+    rows = min(most, max(20, latents // max(1, width)) if not problem.evaluator.decodes else most)
     return data if rows >= len(data) else data.subset(data.random_rows(rows, problem.settings.seed))
 
 
@@ -125,7 +125,7 @@ class Piloting(Stage, kind="pilot"):
     def update(self, problem: Problem) -> Pilot:
         return Pilot(
             problem,
-            sample(problem, min(SAMPLE_ROWS, problem.settings.batch_size or SAMPLE_ROWS)),
+            sample(problem, min(SAMPLE_ROWS, problem.settings.batch_size or SAMPLE_ROWS), STARTING_LATENTS),
             "structured",
         )
 
@@ -159,7 +159,7 @@ def reference(problem: Problem, start: Values) -> tuple[Result, Dataset] | None:
     if problem.evaluator.exchangeable and problem.by_row:
         data = sample(problem, int(len(data) * STEP_BUDGET / cost))
     if (
-        problem.evaluator.autoencoder
+        problem.evaluator.decodes
         or len(data) < min(len(problem.data), SAMPLE_ROWS)
         or cost * len(data) > STEP_BUDGET * len(problem.data)
     ):

@@ -6,7 +6,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
 from bbvi.core.mutation import mutable
 from bbvi.core.observations import observe
-from bbvi.core.run import VARYING, Run
+from bbvi.core.run import VARYING, Enough, PartialRun, Run
 from bbvi.core.singular import detour
 from bbvi.core.sites import Site, Trace, trace
 from bbvi.data.dataset import Batch, Dataset
@@ -179,6 +179,24 @@ class Joint:
         count = next((len(value) for value in (*inputs.values(), *known.values())), 1)
         terms = self._adaptively(lambda: self._map(one, inputs, nudges, known, torch.zeros(count)), count)
         return self._sum_out(terms, record) if absent else terms
+
+    def declared(self, inputs: Values, batch: Batch, names: list[str]) -> Values:
+        """The values of these latents for each draw."""
+
+        def one(inputs: Values, zero: Tensor) -> LogJoint:
+            run = PartialRun(
+                self.sites, inputs, batch, self.pulls, {}, {}, self.direct, wanted=frozenset(names)
+            )
+            with mutable(zero) if self.trace.watch.mutates else nullcontext(), suppress(Enough):
+                self.model(run, batch)
+            return LogJoint(zero, zero, zero, zero, {name: run.values[name] for name in names}, {})
+
+        if not names:
+            return {}
+        count, vectorised = len(inputs[names[0]]), self.vectorised
+        values = self._adaptively(lambda: self._map(one, inputs, torch.zeros(count)), count).values
+        self.vectorised = vectorised  # the rest of the model has not been tried
+        return values
 
     def as_rows(self, inputs: Values, batch: Batch, draws: int, labels: Values, known: Values) -> RowJoint:
         """For independent rows, whose further draws and `label_combinations` can be run as further rows."""

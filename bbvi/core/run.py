@@ -89,6 +89,23 @@ class Run:
         return pull.precision[rows], pull.shift[rows] - sum(ties)
 
 
+class Enough(Exception):
+    """Ends a `PartialRun`."""
+
+
+@dataclass
+class PartialRun(Run):
+    """Stops the model once it has declared the ``wanted`` latents, which spares a decoder."""
+
+    wanted: frozenset[str] = frozenset()
+
+    def _score(self, name: str, prior: Distribution, shape: tuple[int, ...], keep: int) -> Tensor:
+        term = super()._score(name, prior, shape, keep)
+        if self.wanted <= self.values.keys():
+            raise Enough
+        return term
+
+
 def _summed(term: Tensor, keep: int) -> Tensor:
     """The sum over all axes but the first ``keep``."""
     return term.sum(tuple(range(keep, term.dim()))) if term.dim() > keep else term

@@ -41,6 +41,16 @@ class Batch(dict[str, Any]):
     def numbers(self) -> np.ndarray:
         return np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows
 
+    def take(self, rows: Any) -> Batch:
+        """Some of these rows, by a slice or a mask."""
+        columns = {k: v if k in self.constants else v[rows] for k, v in self.items()}
+        return Batch(
+            columns,
+            self.levels,
+            self.numbers[np.asarray(rows) if torch.is_tensor(rows) else rows],
+            self.constants,
+        )
+
     def repeated(self, times: int) -> Batch:
         """So many copies of the rows, end to end."""
         if times == 1:

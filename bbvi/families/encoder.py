@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -14,7 +13,9 @@ from bbvi.core.generative import GenerativeModel
 from bbvi.core.latent import Values
 from bbvi.core.sites import Site
 from bbvi.data.dataset import Batch
-from bbvi.families.heads import HEADS, DiscreteHead, Head
+from bbvi.data.extremes import bulk
+from bbvi.families.draw import Draw
+from bbvi.families.heads import HEADS, DiscreteHead, Head, joined, ladder
 from bbvi.networks.layers import Bypassed, downward, perceptron, tried
 from bbvi.networks.products import Dense
 
@@ -88,9 +89,9 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.design = design = inputs.autoencoder.encoder_design() if inputs.autoencoder else Design()
-        self.inputs, self.head, self.is_own = inputs, head, own is not None
-        self.forms = nn.ModuleList((DiscreteHead if site.categories else HEADS[head])(site) for site in sites)
-        self.sizes = [form.site.size * form.width for form in self.each.values()]
+        self.inputs, self.is_own, self.sites = inputs, own is not None, {site.name: site for site in sites}
+        self.continuous = [site for site in sites if not site.categories]
+        self._form(head)
         for name, size in (("centre", width), ("gain", width), ("offsets", sum(self.sizes))):
             self.register_buffer(name, torch.zeros(size))
         self.register_buffer("units", torch.ones(sum(self.sizes)))
@@ -107,9 +108,66 @@ class Encoder(nn.Module):
         self.heads = Dense(features, sum(self.sizes))
         nn.init.zeros_(self.heads.bias)
 
-    @cached_property
-    def each(self) -> dict[str, Head]:
-        return {form.site.name: form for form in self.forms}  # type: ignore[union-attr, misc]
+    def _form(self, head: str) -> None:
+        together = HEADS[head](joined(self.continuous)) if head != "diagonal" else None
+        self.head, self.each = head, dict[str, Head]()
+        for name, site in self.sites.items():
+            self.each[name] = DiscreteHead(site) if site.categories else together or Head(site)
+        self.forms = nn.ModuleList(dict.fromkeys(self.each.values()))
+        self.sizes = [site.size * self.each[name].width for name, site in self.sites.items()]
+
+    @property
+    def ladder(self) -> list[str]:
+        return ladder(sum(site.size for site in self.continuous)) if self.continuous else ["diagonal"]
+
+    @torch.no_grad()
+    def take_head(self, head: str) -> None:
+        """Go over to another of the `ladder`. Under a richer one, q stays as it is."""
+        sizes, old = self.sizes, self.heads
+        self._form(head)
+
+        def refitted(outputs: Tensor, fill: float) -> Tensor:
+            parts = []
+            for (name, site), part in zip(self.sites.items(), outputs.split(sizes), strict=True):
+                by_element = part.unflatten(0, (site.size, -1)).movedim(1, -1)
+                padded = nn.functional.pad(
+                    by_element, (0, self.each[name].width - by_element.shape[-1]), value=fill
+                )
+                parts.append(padded.movedim(-1, 1).flatten(0, 1))
+            return torch.cat(parts)
+
+        self.heads = Dense(old.in_features, sum(self.sizes))
+        self.heads.load_state_dict({name: refitted(value, 0.0) for name, value in old.state_dict().items()})
+        self.offsets, self.units = refitted(self.offsets, 0.0), refitted(self.units, MINOR_UNIT)
+
+    def take_head_of(self, state: Values) -> None:
+        """Go over to the head that a state dict was made under."""
+        for head in self.ladder:
+            if len(state.get("offsets", self.offsets)) != len(self.offsets):
+                self.take_head(head)
+
+    def draws(
+        self,
+        factors: Values,
+        count: int,
+        random: torch.Generator,
+        keys: Tensor | None,
+        summed: Collection[str],
+        scored: Collection[str],
+    ) -> dict[str, Draw]:
+        """One for each head, but for the ``summed`` locals."""
+        drawn = {}
+        for name, head in self.each.items():
+            if head.site is self.sites[name] and name not in summed:
+                drawn[name] = head(factors[name], count, random, keys, name in scored)
+            elif name not in summed and head.site.name not in drawn:
+                sites = self.continuous
+                together = torch.cat([factors[s.name].reshape(-1, s.size, head.width) for s in sites], 1)
+                draw = head(together, count, random, keys, name in scored)
+                parts = draw.inputs[head.site.name].split([site.size for site in sites], 2)
+                inputs = {s.name: v.reshape(count, -1, *s.shape) for s, v in zip(sites, parts, strict=True)}
+                drawn[head.site.name] = replace(draw, inputs=inputs)
+        return drawn
 
     def factors(self, batch: Batch) -> Values:
         return self(self.inputs(batch))
@@ -119,13 +177,15 @@ class Encoder(nn.Module):
         outputs = torch.addcmul(self.offsets, self.units, self.heads(features))
         parts = outputs.split(self.sizes, 1) if len(self.sizes) > 1 else [outputs]
         return {
-            name: part.view(-1, *form.site.shape, form.width)
+            name: part.view(-1, *self.sites[name].shape, form.width)
             for (name, form), part in zip(self.each.items(), parts, strict=True)
         }
 
     def calibrate(self, sample: Batch, factors: Values, units: Values) -> None:
         """Start from a sample of the rows, a typical row's first ``factors``, and how far means vary."""
         inputs = self.inputs(sample)
+        if len(self.design.shape) == 1:  # one extreme cell would hide the rest of its column
+            inputs = inputs.clamp(*bulk(inputs))
         centre = inputs.nanmean(0).nan_to_num()
         offsets = (inputs - centre).nan_to_num()
         scale = offsets.square().mean(0).sqrt().maximum((offsets.amax(0) - offsets.amin(0)) / WIDEST_SPREAD)
@@ -136,9 +196,8 @@ class Encoder(nn.Module):
             self.each.items(), self.offsets.split(self.sizes), self.units.split(self.sizes), strict=True
         )
         for (name, form), offset, unit in parts:
-            offset.view(-1, form.width)[:, : factors[name].shape[-1]] = factors[name].reshape(
-                form.site.size, -1
-            )
+            first = factors[name].reshape(self.sites[name].size, -1)
+            offset.view(-1, form.width)[:, : first.shape[1]] = first
             if not form.site.categories:
                 unit[:] = MINOR_UNIT
                 unit[:: form.width], unit[1 :: form.width] = units[name].flatten(), 0.5

@@ -144,6 +144,8 @@ class Guide(nn.Module):
         for name in REFINEMENTS:
             if within(state, name):
                 self.refine(name)
+        if self.encoder:
+            self.encoder.take_head_of(within(state, "encoder"))
         self.load_state_dict(state)
 
 

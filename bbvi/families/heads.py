@@ -1,4 +1,4 @@
-"""The forms of an encoder's q for one local.
+"""The forms of an encoder's q: for one local, or for all of a row's continuous locals together.
 
 The network gives each local one tensor of factors, (rows, *shape, width). A continuous local's first two
 are a mean and a log sd on the unconstrained scale; a discrete one has the logit of each option.
@@ -7,6 +7,7 @@ are a mean and a log sd on the unconstrained scale; a discrete one has the logit
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -79,7 +80,7 @@ class FullRankHead(Head):
         super().__init__(site)
         if site.size > MOST_CORRELATED:
             raise InputError(
-                f"head=full_rank takes locals of up to {MOST_CORRELATED} elements, and {site.name!r} has "
+                f"head=full_rank takes up to {MOST_CORRELATED} continuous elements a row, and this model has "
                 f"{site.size:,}; use head=flow."
             )
         self.width = 2 + site.size
@@ -100,19 +101,22 @@ class FullRankHead(Head):
 
 
 class FlowHead(Head):
-    """A flow that knows the row, between the noise and the Normals."""
+    """A flow that knows the row, between the noise and the Normal. A fresh one changes nothing."""
 
     def __init__(self, site: Site) -> None:
         super().__init__(site)
-        self.width = 2 + math.ceil(CONTEXT / site.size)
-        self.layers = Layers(site.size, site.size * self.width)
+        self.normal = FullRankHead(site) if 1 < site.size <= MOST_CORRELATED else Head(site)
+        features = math.ceil(CONTEXT / site.size)
+        self.width, self.layers = self.normal.width + features, Layers(site.size, site.size * (2 + features))
 
     def draw(self, factors: Tensor, noise: Tensor) -> Draw:
-        context = factors.flatten(1).asinh().expand(len(noise), -1, -1)
+        normal, features = factors.tensor_split([self.normal.width], -1)
+        context = torch.cat([normal[..., :2], features], -1).flatten(1).asinh().expand(len(noise), -1, -1)
         bent, log_det = self.layers.transport(noise.reshape(*noise.shape[:2], -1), context)
         loc, log_scale = factors[..., 0], factors[..., 1]
         log_q = -by_row(0.5 * noise.square() + log_scale + LOG_ROOT_2PI) - log_det
-        return Draw({self.site.name: loc + log_scale.exp() * bent.view_as(noise)}, log_q)
+        value = loc + log_scale.exp() * self.normal.mixed(normal, bent.view_as(noise))
+        return Draw({self.site.name: value}, log_q)
 
     def log_prob(self, factors: Tensor, value: Tensor) -> Tensor:
         raise InputError(f"A flow needs reparameterization, but {self.site.name!r} takes estimator=score.")
@@ -143,6 +147,17 @@ class DiscreteHead(Head):
 
 
 HEADS = {"diagonal": Head, "full_rank": FullRankHead, "flow": FlowHead}
+
+
+def joined(sites: Sequence[Site]) -> Site:
+    """These locals' elements, end to end."""
+    size = torch.Size([sum(site.size for site in sites)])
+    return sites[0] if len(sites) == 1 else Site("+".join(site.name for site in sites), True, size)
+
+
+def ladder(size: int) -> list[str]:
+    """The heads for so many continuous elements. Each contains those before it."""
+    return [name for name in HEADS if name != "full_rank" or 1 < size <= MOST_CORRELATED]
 
 
 def _columns(draws: Tensor) -> Tensor:

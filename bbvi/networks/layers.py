@@ -71,6 +71,20 @@ def _started(network: nn.Sequential) -> nn.Sequential:
     return network
 
 
+def is_deep(model: nn.Module) -> bool:
+    """Whether it has more than one layer of weights, or a convolution."""
+    layers = [
+        m
+        for m in model.modules()
+        if any(
+            p.dim() > 1
+            for n, p in m._parameters.items()
+            if "weight" in n and p is not None and not nn.parameter.is_lazy(p)
+        )
+    ]
+    return len(layers) > 1 or any(not isinstance(layer, nn.Linear | nn.Embedding) for layer in layers)
+
+
 def own_network(given: Any, role: str) -> nn.Module:
     """The user's module, or the one that their class or function makes without arguments."""
     try:

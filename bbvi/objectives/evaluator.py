@@ -17,6 +17,7 @@ from bbvi.families.draw import Draw, by_row
 from bbvi.families.encoder import Autoencoder
 from bbvi.families.family import Family
 from bbvi.families.guide import Guide
+from bbvi.networks.layers import is_deep
 from bbvi.objectives.terms import Terms, total
 from bbvi.torch_state import seeded
 
@@ -46,6 +47,7 @@ class Evaluator:
         self.labels = label_combinations([site for site in sites.values() if site.name in self.summed])
         self.combinations = max(map(len, self.labels.values()), default=1)
         self.autoencoder = self.joint.model if isinstance(self.joint.model, Autoencoder) else None
+        self.decodes = bool(self.autoencoder) or (self.nested and is_deep(self.joint.model))  # at some cost
         probe = self.joint.probe
         cells = (
             value[0].numel()
@@ -94,6 +96,21 @@ class Evaluator:
             self.total_rows,
             drawn,
         )
+
+    def values(self, batch: Batch, draws: int, random: torch.Generator, names: list[str]) -> Values:
+        """Draws of these latents, for which the model is run no further than it must be."""
+        if self.summed:
+            values = self.jointly(batch, draws, random).values
+            return {name: values[name] for name in names}
+        drawn = self._from_encoder(batch, draws, random) | self._from_custom(batch, draws, random, None)
+        inputs, sites = _inputs(drawn | self._from_family(draws, random)), self.joint.sites
+        local = [name for name in names if sites[name].local]
+        if not self.nested:
+            return self.joint.declared(inputs, batch, names)
+        first = {name: value[:, :1] if sites[name].local else value for name, value in inputs.items()}
+        shared = self.joint.declared(first, batch.take(slice(0, 1)), [k for k in names if k not in local])
+        values = shared | self.joint.declared(inputs, batch, local)
+        return {name: values[name] for name in names}
 
     def given_globals(
         self,
@@ -152,12 +169,7 @@ class Evaluator:
     ) -> dict[str, Draw]:
         if (encoder := self.guide.encoder) is None:
             return {}
-        factors = factors or encoder.factors(batch)
-        heads = {name: head for name, head in encoder.each.items() if name not in self.summed}
-        return {
-            name: head(factors[name], draws, random, keys, name in self.scored)
-            for name, head in heads.items()
-        }
+        return encoder.draws(factors or encoder.factors(batch), draws, random, keys, self.summed, self.scored)
 
     def _from_custom(
         self, batch: Batch, draws: int, random: torch.Generator, known: Values | None

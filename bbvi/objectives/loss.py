@@ -180,7 +180,7 @@ class BatchLoss(Loss):
         if not self.nested:
             yield evaluator.jointly(batch, self.draws, random), None
             return
-        paired = evaluator.layout.size and not evaluator.autoencoder and type(self.objective) is ELBO
+        paired = evaluator.layout.size and not evaluator.decodes and type(self.objective) is ELBO
         factors = encoder.factors(batch) if encoder else {}
         for terms in evaluator.given_globals(
             batch, self.draws, random, count=2 if paired else 1, factors=factors

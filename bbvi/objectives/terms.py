@@ -30,7 +30,7 @@ class Terms:
             once for the whole data, and ``latent.factor`` counts as prior.
         values: each latent's draws, as (draws, ...) or for a local (draws, rows, ...).
         q: the distribution of each latent that an encoder or your guide draws. An encoder's is on the
-            unconstrained scale.
+            unconstrained scale, and a full-rank one of several locals is named as in ``"a+b"``.
         kl: log q − log prior for each local, as (draws, rows, units); exact where it has a closed form.
         batch: the rows.
         total_rows: how many the whole data has.
@@ -75,8 +75,10 @@ class Terms:
             return {"locals": (self.path_log_q(local=True) - self.log_prior)[..., None]}
         found = {}
         for name, draw in local.items():
-            exact = _exact_kl(draw, name, self.rows)
-            cells = (draw.path_log_q() - self.rows.local_priors[name])[..., None] if exact is None else exact
+            if (cells := _exact_kl(draw, name, self.rows)) is None:
+                cells = (draw.path_log_q() - total([self.rows.local_priors[k] for k in draw.inputs]))[
+                    ..., None
+                ]
             found[name] = cells.expand(*self.log_likelihood.shape, -1)
         return found
 
@@ -91,7 +93,7 @@ def total(terms: list[Tensor]) -> Any:
 
 def _exact_kl(draw: Draw, name: str, rows: RowJoint) -> Tensor | None:
     """By unit, as (draws or 1, rows, units), between Normals or from an encoder's categorical factors."""
-    if draw.q is None:
+    if draw.q is None or len(draw.inputs) > 1:
         return None
     q, prior, site = elementary(draw.q), elementary(rows.run.distributions[name]), rows.run.sites[name]
     count, dims = draw.log_q.shape[1], 1 + len(site.shape)

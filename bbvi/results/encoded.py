@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ class EncoderMethods:
         """Each row's log likelihood in nats, by importance sampling. Outliers score lowest."""
         draws = None if draws is None else check_count("draws", draws, MOST_DRAWS)
         encoded, rows = self._encoded("score"), self.new_rows(data, **reading)
-        return _aligned((inferred.log_likelihood for inferred in encoded.infer(rows, draws)), rows)
+        of = results.log_likelihood if isinstance(self.model, VAE) else attrgetter("log_likelihood")
+        return _aligned(map(of, encoded.infer(rows, draws)), rows)
 
     def reconstruct(self, data: Any, **reading: Any) -> Tensor:
         """The posterior mean of every cell, in the training data's shape, order and units."""

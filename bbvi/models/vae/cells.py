@@ -128,6 +128,14 @@ def survey(table: Table, learned: dict[str, Any]) -> dict[str, Any]:
     return {name: torch.from_numpy(value).nan_to_num() for name, value in found.items()} | {"whole": whole}
 
 
+def extreme(x: np.ndarray, learned: dict[str, Any]) -> np.ndarray:
+    """Which cells lie beyond the fences; one False if the training rows needed none."""
+    if "fences" not in learned:
+        return np.zeros((), bool)
+    low, high = learned["fences"].numpy()
+    return (x < low) | (x > high)
+
+
 def has_gaps(x: np.ndarray) -> bool:
     return x.dtype.kind == "f" and bool(np.isnan(x.min(initial=0)))
 
@@ -139,11 +147,11 @@ def are_whole(x: np.ndarray) -> bool:
 class Masked:
     """A distribution over cells, of which only those ``seen`` count."""
 
-    def __init__(self, cells: Any, seen: Tensor) -> None:
-        self.cells, self.seen = cells, seen
+    def __init__(self, cells: Any, seen: Tensor, fill: Tensor) -> None:
+        self.cells, self.seen, self.fill = cells, seen, fill
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return torch.where(self.seen, self.cells.log_prob(value), 0.0)
+        return torch.where(self.seen, self.cells.log_prob(value.where(self.seen, self.fill)), 0.0)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.cells, name)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from bbvi.data import extremes
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood
@@ -17,12 +19,34 @@ from bbvi.torch_state import scope
 SMALLEST_CONVOLVED = 12  # pixels a side
 MOST_WEIGHTS = 2**30
 FLOAT32_DIGITS = 1e4  # the largest count, or offset in sds, at which float32 serves
+SKEWED_VOID = 100.0  # as `extremes.VOID`, under a likelihood that expects a long tail
+SAMPLED_PIXELS = 2**17
 ABSENT_CLASS = -100.0  # the logit of a class beyond a column's levels
+
+
+def fences(likelihood: Likelihood, sample: Table, rows: int, learned: dict[str, Any]) -> dict[str, Any]:
+    """If some cells are extreme: the ``fences`` beyond which they are, and the others' least and greatest."""
+    if likelihood.link in ("logit", "softmax", "cumulative") or len(sample) < extremes.FEWEST_CELLS:
+        return {}
+    x = torch.tensor(cells.matrix(sample, learned), dtype=torch.float64)
+    void = extremes.VOID if likelihood.link == "identity" else SKEWED_VOID
+    low, high = extremes.bulk(x.reshape(-1, 1)[:SAMPLED_PIXELS] if len(learned["shape"]) > 1 else x, void)
+    # The rows outside the sample reach further.
+    reach = void * math.sqrt(rows / len(sample)) * (high - low).where(high > low, torch.inf)
+    below, above = learned["least"] < low - reach, learned["greatest"] > high + reach
+    if not (below | above).any():
+        return {}
+    return {
+        "fences": torch.stack([low - reach, high + reach]),
+        "least": learned["least"].where(~below, low),
+        "greatest": learned["greatest"].where(~above, high),
+    }
 
 
 def units(likelihood: Likelihood, sample: Table, learned: dict[str, Any]) -> dict[str, Any]:
     """The predictor is ``origin + gain * decoder``, and a gap holds ``fill``, which is in the support."""
     x = torch.tensor(cells.matrix(sample, learned), dtype=torch.float64)
+    x = x.masked_fill(torch.from_numpy(cells.extreme(x.numpy(), learned)), torch.nan)
     own = {name: column.nan_to_num(1.0) for name, column in _own_columns(likelihood, sample).items()}
     calibration = likelihood.calibrate(x, own)
     origin, typical = calibration["start"], x.nanmedian(0).values

@@ -47,9 +47,11 @@ class VAE(Model):
     """
 
     name, observed, family, dtype = "vae", "x", "encoder", torch.float32
+    robust = True  # extreme cells are left out of the fit
     likelihood: Likelihood
     origin: Tensor
     gain: Tensor
+    fill: Tensor
 
     def __init__(
         self,
@@ -76,7 +78,8 @@ class VAE(Model):
         code = self.code(latent)
         output = self.decoder(code).reshape(len(code), *self.origin.shape)
         distribution = self.noise(latent, torch.addcmul(self.origin, self.gain, output), batch)
-        return cells.Masked(distribution, batch["seen"]) if "seen" in batch else distribution
+        counted = _counted(batch)
+        return distribution if counted is None else cells.Masked(distribution, counted, self.fill)
 
     def code(self, latent: Latent) -> Tensor:
         """Declares the local ``z``, and returns what the decoder takes."""
@@ -100,7 +103,7 @@ class VAE(Model):
         return Design(hidden, shape, learned["image"], gaps)
 
     def encoder_inputs(self, batch: Batch) -> Tensor:
-        x, seen = batch["x"], batch.get("seen")
+        x, seen = batch["x"], _counted(batch)
         if classes := self.likelihood.classes:
             x = (x[..., None] == torch.arange(classes)).to(x.dtype).flatten(1)
             seen = None if seen is None else seen.repeat_interleave(classes, 1)
@@ -113,9 +116,9 @@ class VAE(Model):
         return x if seen is None else torch.where(seen, x, torch.nan)
 
     def unfamiliar(self, batch: Batch) -> Tensor | None:
-        if "seen" not in batch:
+        if (counted := _counted(batch)) is None:
             return None
-        missing, shares = ~batch["seen"], self.learned["gaps"]
+        missing, shares = ~counted, self.learned["gaps"]
         return (missing & (shares == 0)).any(1) | (missing.sum(1) > 2 * shares.sum() + 2)
 
     def pictures(self, batch: Batch, values: Values) -> Values:
@@ -138,7 +141,9 @@ class VAE(Model):
         learned["latent_dim"] = self.arguments["latent_dim"] or self.default_latent_dim(len(learned["gaps"]))
         likelihood = resolve("bernoulli") if learned["bernoulli"] else self.likelihood
         learned |= learning.layers(likelihood, self.arguments, learned)
-        return learned | learning.units(likelihood, cells.sample(table, learned), learned)
+        sample = cells.sample(table, learned)
+        learned |= learning.fences(likelihood, sample, len(table), learned) if self.robust else {}
+        return learned | learning.units(likelihood, sample, learned)
 
     def default_latent_dim(self, width: int) -> int:
         return max(1, min(20, width - 1, round(1.5 * math.sqrt(width))))
@@ -148,7 +153,7 @@ class VAE(Model):
         self.dtype = torch.float64 if learned["float64"] else torch.float32
         self.likelihood = resolve("bernoulli") if learned["bernoulli"] else self.likelihood
         self.likelihood.adopt(learned["calibration"])
-        for name in ("origin", "gain"):
+        for name in ("origin", "gain", "fill"):
             self.register_buffer(name, learned[name], persistent=False)
         with scope(self.dtype):
             self.decoder = self._decoder().to(self.dtype)
@@ -190,6 +195,8 @@ class VAE(Model):
         if cells.has_gaps(x):
             seen = ~np.isnan(x)
             batch["seen"], x = seen, np.where(seen, x, self.learned["fill"].numpy())
+        if (extreme := cells.extreme(x, self.learned)).any():
+            batch["ordinary"] = ~extreme & batch.get("seen", True)
         return batch | {"x": x.astype(np.float64 if self.learned["float64"] else np.float32, copy=False)}
 
     # From draws to results
@@ -211,10 +218,15 @@ class VAE(Model):
         return figures.figures(self, approximation, sample)
 
     def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
-        return results.describe(self)
+        return results.describe(self, data)
 
     def tables(self, approximation: Approximation) -> dict[str, pd.DataFrame]:
         return results.tables(self, approximation)
+
+
+def _counted(batch: Batch) -> Tensor | None:
+    """The cells that are neither missing nor extreme, if any is either."""
+    return batch.get("ordinary", batch.get("seen"))
 
 
 def _sized(maker: Any, inputs: int, outputs: int) -> Any:

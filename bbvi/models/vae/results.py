@@ -38,6 +38,20 @@ def reconstructed(model: VAE, inferred: Inferred) -> Tensor:
         return inferred.expected([centre(model, output) for output in inferred.outputs])
 
 
+def log_likelihood(inferred: Inferred) -> Tensor:
+    """Extreme cells have no say in a row's code, but they count in its score."""
+    batch = inferred.batch
+    if "ordinary" not in batch:
+        return inferred.log_likelihood
+    extreme, terms = ~batch["ordinary"] & batch.get("seen", True), []
+    for output in inferred.outputs:
+        copies = len(output.seen) // batch.size
+        terms.append(
+            output.cells.log_prob(batch["x"].repeat(copies, 1)).where(extreme.repeat(copies, 1), 0.0).sum(1)
+        )
+    return inferred.log_likelihood + inferred.expected(terms).nan_to_num(-torch.inf)
+
+
 def imputed(model: VAE, inferred: Inferred) -> Tensor:
     x, seen = inferred.batch["x"], inferred.batch.get("seen")
     return x if seen is None else torch.where(seen, x, reconstructed(model, inferred))
@@ -68,7 +82,7 @@ def rows(model: VAE, approximation: Approximation, data: Dataset) -> Iterator[di
     for inferred in fitted.infer(
         data, min(fitted.default_draws, max(FEWEST_DRAWS, TOTAL_DRAWS // len(data) // 4 * 4))
     ):
-        found = {"z": fitted.means(inferred)["z"], "log_likelihood": inferred.log_likelihood}
+        found = {"z": fitted.means(inferred)["z"], "log_likelihood": log_likelihood(inferred)}
         with suppress(InputError):
             if written:
                 found["reconstructed"] = guess = reconstructed(model, inferred)
@@ -101,7 +115,7 @@ def tables(model: VAE, approximation: Approximation) -> dict[str, pd.DataFrame]:
     return {"samples.csv": pd.DataFrame({n: _labelled(model, n, samples[:, j]) for j, n in enumerate(names)})}
 
 
-def describe(model: VAE) -> list[str]:
+def describe(model: VAE, data: Dataset) -> list[str]:
     learned = model.learned
     layers = "convolutions" if learned["image"] else "a linear map" if model.linear else "a perceptron"
     decoder = "your decoder" if model.arguments.get("decoder") else layers
@@ -109,8 +123,25 @@ def describe(model: VAE) -> list[str]:
     lines = [
         f"A code of {learned['latent_dim']} goes through {decoder} to {shape} {model.likelihood.name} cells."
     ]
-    gaps = learned["gaps"].mean().item()
-    return lines + [f"{gaps:.1%} of the cells are missing, and are left out of the likelihood."] * (gaps > 0)
+    if gaps := learned["gaps"].mean().item():
+        lines.append(f"{gaps:.1%} of the cells are missing, and are left out of the likelihood.")
+    return lines + extremes(model, data)
+
+
+def extremes(model: VAE, data: Dataset) -> list[str]:
+    """A line on the extreme cells, if there are any."""
+    learned, found, start = model.learned, [], 0
+    for chunk in data.table.chunks() if "fences" in learned else ():
+        x = cells.matrix(chunk, learned)
+        found += [(start + row, cell, x[row, cell]) for row, cell in np.argwhere(cells.extreme(x, learned))]
+        start += len(chunk)
+    if not found:
+        return []
+    row, cell, value = found[0]
+    return [
+        f"Extreme cells left out of the fit: {len(found):,}. The first is {value:g}, in row {row + 1} of "
+        f"column {cells.names(learned)[cell]!r}."
+    ]
 
 
 def dims(model: VAE) -> dict[str, list[str]]:

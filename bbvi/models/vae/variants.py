@@ -86,7 +86,7 @@ class PPCA(VAE):
     Its maximum likelihood is known (Tipping and Bishop 1999), so it shows how near the encoder gets.
     """
 
-    name = "ppca"
+    name, robust = "ppca", False
     decoder: _Loadings
 
     def __init__(self, latent_dim: int | None = None, columns: Sequence[str] | str | None = None) -> None:
