@@ -35,13 +35,14 @@ def in_order(levels: Iterable[str], table: Table | None = None, column: str = ""
 
 
 def zero_then_one(levels: Sequence[str]) -> list[str]:
-    """Two levels, the one that counts as 1 last: by its meaning if that is plain, else alphabetically."""
+    """Two levels, the one that counts as 1 last: by its meaning if that is plain, else as they come."""
 
     def leaning(level: str) -> int:
         word = level.strip().casefold()
         return (word in AFFIRMATIVE) - (word in NEGATIVE or word.startswith(("not ", "no ", "non-")))
 
-    return sorted(levels, key=lambda level: (leaning(level), level))
+    numbers = not any(isinstance(value_of(level), str) for level in levels)
+    return sorted(levels, key=value_of if numbers else leaning)
 
 
 def lookalikes(levels: Iterable[str]) -> list[list[str]]:

@@ -70,9 +70,10 @@ def _survey(learned: dict[str, Any], formula: Formula, likelihood: Likelihood, t
     survey = Census(used, sorted({*coded, *factors, *groups}), learned)
     levels = _in_order(survey.levels, formula.orders)
     if target in coded:
-        named, count = len(formula.orders.get(target, ())), len(levels[target])
-        ordered = target in used.ordered or named == count or (named > 0 and count == 2)
-        levels[target] = response.target_levels(likelihood, target, levels[target], ordered)
+        named = len(formula.orders.get(target, ()))
+        levels[target] = response.target_levels(
+            likelihood, target, levels[target], named, target in used.ordered
+        )
     for name in used.levels:
         if alike := lookalikes(levels[name]):
             learned["notes"].append(

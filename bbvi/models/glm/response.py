@@ -54,14 +54,19 @@ def with_columns_read(likelihood: Likelihood, table: Table) -> Likelihood:
     return likelihood
 
 
-def target_levels(likelihood: Likelihood, target: str, levels: list[str], ordered: bool) -> list[str]:
-    """The levels in the order of their codes, which is their own if they are ``ordered``."""
+def target_levels(
+    likelihood: Likelihood, target: str, levels: list[str], named: int, ordered: bool
+) -> list[str]:
+    """The levels in the order of their codes, given how many the user ``named`` first.
+
+    ``ordered`` says that the table gave the levels an order.
+    """
     if len(levels) < 2:
         raise InputError(
             f"The target {target!r} is {levels[0]!r} in every usable row; there is nothing to fit."
         )
     if len(levels) == 2:
-        return levels if ordered else zero_then_one(levels)
+        return levels if named else zero_then_one(levels)
     if likelihood.link not in OF_CLASSES:
         raise InputError(
             f"The target {target!r} is text with {len(levels):,} values, such as {levels[:4]}, which the "
@@ -72,7 +77,7 @@ def target_levels(likelihood: Likelihood, target: str, levels: list[str], ordere
         raise InputError(f"The target {target!r} has {len(levels):,} classes; the limit is {MOST_CLASSES}.")
     if (
         likelihood.link == "cumulative"
-        and not ordered
+        and not (ordered or named == len(levels))
         and any(isinstance(value_of(level), str) for level in levels)
     ):
         raise InputError(

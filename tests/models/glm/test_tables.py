@@ -13,7 +13,6 @@ from bbvi.data import table as table_module
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
 from bbvi.models import GLM
-from bbvi.models.levels import zero_then_one
 from bbvi.results.posterior import Posterior
 from bbvi.torch_state import scope, seeded
 from examples.likelihoods import censored, laplace
@@ -178,7 +177,6 @@ def test_a_matrix_stands_for_its_columns(frame):
 
 @pytest.mark.parametrize("pair", [["no", "Yes"], ["N", "Y"], ["not admitted", "admitted"], ["cat", "dog"]])
 def test_two_words_are_coded_by_their_meaning_and_the_output_says_how(frame, pair):
-    assert zero_then_one(pair[::-1]) == pair
     model, data = prepared(frame.assign(y=np.where(frame.y > 4, pair[1], pair[0])), features=[])
     assert data.whole()["y"].tolist() == (frame.y > 4).tolist()
     posterior = with_draws(model, intercept=1.0)
@@ -316,3 +314,30 @@ def test_rows_of_unseen_groups_are_counted(frame):
 
 def test_row_names_are_no_feature(frame):
     assert prepared(frame[["y", "x"]].assign(rownames=np.arange(ROWS) + 1))[0].coords()["feature"] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("declared", "keywords", "coded"),
+    [
+        (["sick", "healthy"], {}, ["sick", "healthy"]),
+        (["yes", "no"], {}, ["no", "yes"]),
+        (["no", "yes"], {"reference": {"y": "yes"}}, ["yes", "no"]),
+        ([1, 2], {"likelihood": "ordinal"}, ["1", "2"]),
+        (["low", "mid", "high"], {"likelihood": "ordinal"}, ["low", "mid", "high"]),
+    ],
+)
+def test_a_categorical_keeps_its_order_unless_two_words_plainly_mean_no_and_yes(declared, keywords, coded):
+    colour = pd.Categorical(["red", "blue", "green"] * 4, ["unused", "red", "green", "blue"])
+    y = pd.Categorical(np.resize(declared, 12), declared)
+    model, _ = prepared(pd.DataFrame({"y": y, "colour": colour}), **keywords)
+    assert (model.levels["y"], model.coords()["feature"]) == (coded, ["colour=green", "colour=blue"])
+
+
+def test_dates_and_durations_get_a_slope_in_a_named_unit(frame):
+    day, wait = pd.date_range("2024-01-01", periods=ROWS), pd.to_timedelta(frame.site, "m")
+    model, data = prepared(frame[["y"]].assign(day=day, wait=wait))
+    assert model.coords()["feature"] == ["day", "wait"]
+    np.testing.assert_allclose(
+        model.predictors[""].design.sd[1:], [np.arange(ROWS).std(), 60 * frame.site.std(ddof=0)]
+    )
+    assert all(unit in " ".join(data.table.notes) for unit in ("days since 1970-01-01", "seconds"))
