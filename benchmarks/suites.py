@@ -10,6 +10,7 @@ SUITES = (
     "formulas",
     "calibration",
     "verdicts",
+    "modes",
     "evaluations",
     "methods",
     "estimators",

@@ -31,7 +31,7 @@ class Symmetry:
         self.sd, self.row_variance = numbers[1:][usable].std(0), rows[1:][usable].var(0).sum()
 
     def copies(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Which points are copies, and for each, which of its numbers have moved."""
+        """Which points are copies, and for each, which numbers it swaps or negates."""
         numbers, rows, totals = self._describe(points)
         moved = (numbers - self.numbers).abs() > MOVED * self.sd
         sizes, order = self.numbers.abs().sort()
@@ -43,7 +43,7 @@ class Symmetry:
             bare = all(isinstance(elementary(prior), Flat) for prior in priors)
             same_fit = ((totals - self.total).abs() < SAME_TOTAL) & (not bare)
         count = moved.sum(1)
-        return same_fit & ((count > MOST_AMBIGUOUS) | (rearranged & (count > 1))), moved
+        return same_fit & ((count > MOST_AMBIGUOUS) | (rearranged & (count > 1))), moved & rearranged[:, None]
 
     def _describe(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The unconstrained latents as the model wrote them, each row's term, and the whole likelihood."""

@@ -98,7 +98,7 @@ def test_the_strong_line_of_a_spectrum_is_found(seed):
     assert posterior.metrics["modes"] == [1.0]
 
 
-def test_a_hierarchy_is_refitted_at_a_better_mode():
+def test_a_hierarchy_is_recentred_again_at_a_better_mode():
     random = np.random.default_rng(0)
     t, group = random.uniform(0, 20, 96), np.arange(96) % 6
     y = 2 * np.sin(3.1 * t) + np.linspace(-1, 1, 6)[group] + 0.3 * random.normal(size=96)
@@ -108,9 +108,24 @@ def test_a_hierarchy_is_refitted_at_a_better_mode():
         wave = latent("h", HalfNormal(3.0)) * (latent("w", Uniform(0.0, 4.0)) * batch["t"]).sin()
         return Normal(levels + wave, latent("s", HalfNormal(2.0)))
 
-    posterior = bbvi.fit(waves, {"t": t, "g": group, "y": y}, observed="y")
+    posterior = bbvi.fit(waves, {"t": t, "g": group, "y": y}, observed="y", family="full_rank")
     assert posterior.reliable
     assert posterior.mean["w"].item() == pytest.approx(3.1, abs=0.02)
+
+
+def test_a_slope_with_two_signs_keeps_both_among_group_effects():
+    random, group = np.random.default_rng(0), np.arange(120) % 20
+    x = random.normal(size=120)
+    y = random.normal(size=20)[group] + 4 * x + random.normal(0, 0.3, 120)
+
+    def model(latent, batch):
+        levels = latent("a", Normal(0.0, latent("t", HalfNormal(5.0))).expand([20]))[batch["g"].long()]
+        return Normal(levels + latent("root", Normal(0.3, 1.0)) ** 2 * batch["x"], 0.3)
+
+    above = (bbvi.fit(model, {"g": group, "x": x, "y": y}, observed="y").sample(4000)["root"] > 0).double()
+    assert above.mean().item() == pytest.approx(
+        1 / (1 + math.exp(-2 * 0.3 * 2)), abs=0.05
+    )  # the prior's odds
 
 
 @pytest.mark.parametrize("offset", [0.0, 0.5])
@@ -185,8 +200,9 @@ def test_scouts_differ_by_seed_and_multiply_with_effort(climbs):
     assert len(third) - 1 == 3 * (len(first) - 1)
 
 
-def test_a_posterior_with_more_modes_than_were_fitted_is_not_reliable():
-    posterior = bbvi.fit_density(lambda z: (8 * (3 * z).cos() - z.square() / 200).sum(), 2, effort=0.2)
+def test_a_posterior_with_more_modes_than_were_fitted_is_not_reliable(monkeypatch):
+    monkeypatch.setattr(modes, "MOST_FITS", 3)
+    posterior = bbvi.fit_density(lambda z: (8 * (3 * z).cos() - z.square() / 200).sum(), 2)
     assert not posterior.reliable
     assert any("more modes" in sentence for sentence in posterior.advice)
 
@@ -217,7 +233,7 @@ def test_shares_add_up_to_one_and_have_autograds_gradient():
 
     shares = Shares.from_tensors(Shares([gaussian(), gaussian()], [0.0, math.log(2)]).tensors())
     points = torch.randn(5, 7, generator=random).requires_grad_()
-    dense = [frame.full_rank() for frame in shares.frames]
+    dense = [frame.widened(Structure(7, [])) for frame in shares.frames]
     normals = [torch.distributions.MultivariateNormal(q.loc, q.scale @ q.scale.T) for q in dense]
     exact = torch.stack([normals[0].log_prob(points), math.log(2) + normals[1].log_prob(points)]).log_softmax(
         0
