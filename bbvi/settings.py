@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -17,7 +17,7 @@ CHOICES = {
     "head": ("auto", "diagonal", "full_rank", "flow"),
     "estimator": ("auto", "reparam", "score"),
     "objective": ("elbo", "iwae", "renyi"),
-    "precision": ("auto", "float32", "bfloat16"),
+    "precision": ("auto", "float64", "float32", "bfloat16"),
 }
 READING = ("encoding", "delimiter", "decimal", "header", "sheet", "missing")  # go to `Model.read`
 LEAST_COUNTS = {
@@ -50,10 +50,11 @@ class Settings:
     kl_weight: float = 1.0
     kl_warmup: int = 0  # steps over which the KL's weight rises
     free_bits: float = 0.0  # nats of each latent unit's KL that cost nothing
-    precision: str = "auto"  # of the large matrix products in training an encoder
+    precision: str = "auto"  # of a model's networks and its encoder
     draws: int | None = None  # from q, in each step
     rank: int | None = None  # of family=low_rank
     encoder: Any = None  # the user's network for family=encoder
+    encoder_columns: Sequence[str] | str | None = None  # what it sees; by default all that the model reads
     head: str = "auto"  # the form of an encoder's q
     guide: Callable[..., Any] | None = None  # the user's own q
     optimizer: Callable[..., Any] | None = None  # parameters -> torch optimiser

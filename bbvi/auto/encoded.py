@@ -18,7 +18,7 @@ from bbvi.core.generative import GenerativeModel
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.sites import Site
-from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.dataset import EXTREME, FILLED, SEEN, Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.families.encoder import Autoencoder, Encoder, Inputs
 from bbvi.families.guide import Guide
@@ -53,21 +53,30 @@ class Inferred(NamedTuple):
         return objectives.iwae(self.log_ratios)
 
     @property
-    def outputs(self) -> list[Any]:
-        """What the model returned for each part."""
-        return [part.rows.output for part in self.parts if part.rows]
+    def runs(self) -> list[tuple[Any, Batch]]:
+        """What the model returned for each part, and the copies of the rows that it was given."""
+        return [(part.rows.output, part.rows.run.batch) for part in self.parts if part.rows]
+
+    @property
+    def weights(self) -> Tensor:
+        """The importance weight of each value that the parts have for a row, as (values, rows)."""
+        by_part = self.log_ratios.softmax(0).chunk(len(self.parts))
+        conditionals = (part.rows and part.rows.conditional for part in self.parts)
+        each = [(w if c is None else w * c).flatten() for w, c in zip(by_part, conditionals, strict=True)]
+        return torch.cat(each).view(-1, self.batch.size)
 
     def expected(self, values: list[Tensor]) -> Tensor:
         """The importance-weighted mean of a value that each part has for each of its draws and rows."""
-        by_part = self.log_ratios.softmax(0).chunk(len(self.parts))
-        conditionals = (part.rows and part.rows.conditional for part in self.parts)
-        weights = torch.cat(
-            [(w if c is None else w * c).flatten() for w, c in zip(by_part, conditionals, strict=True)]
-        )
-        weights = weights.view(-1, self.batch.size)
+        weights = self.weights
         return torch.einsum(
             "sn,sn...->n...", weights, torch.cat(values).unflatten(0, weights.shape).to(weights)
         )
+
+    def resampled(self, values: list[Tensor]) -> Tensor:
+        """For each row, one of those values by its weight."""
+        weights = self.weights
+        chosen = torch.multinomial(weights.T, 1)[:, 0]
+        return torch.cat(values).unflatten(0, weights.shape)[chosen, torch.arange(self.batch.size)]
 
 
 class Encoded(Pool):
@@ -110,8 +119,10 @@ class Encoded(Pool):
         """One draw of the globals."""
         return {name: self.draws[name][index] for name, site in self.sites.items() if not site.local}
 
-    def infer(self, data: Dataset, draws: int | None = None, *, summing: bool = True) -> Iterator[Inferred]:
-        """Consecutive runs of the rows. Under an encoder, a row's result is the same in any file."""
+    def infer(
+        self, data: Dataset, draws: int | None = None, *, summing: bool = True, seed: int | None = None
+    ) -> Iterator[Inferred]:
+        """Consecutive runs of the rows. Without a ``seed``, a row's result is the same in any file."""
         draws, data = draws or self.default_draws, data.on_cpu()
         groups = math.gcd(draws, GLOBAL_DRAWS) if self.known(0) else 1
         with self._running():
@@ -124,13 +135,17 @@ class Encoded(Pool):
             with self._running(), quick_products():
                 factors, random = self.factors(batch, data), generator(0)
                 shared: dict[str, Any] = {"factors": factors, "keys": _keys(batch, data)}
+                chosen = list(range(groups))
+                if seed is not None:
+                    random, shared["keys"] = generator(seed, int(batch.numbers[0])), None
+                    chosen = torch.randint(len(self.weights), (groups,), generator=random).tolist()
                 parts = [
                     next(
                         evaluator.given_globals(
                             batch, draws // groups, random, known=self.known(group), **shared
                         )
                     )
-                    for group in range(groups)
+                    for group in chosen
                 ]
             yield Inferred(batch, factors, parts)
 
@@ -139,8 +154,7 @@ class Encoded(Pool):
         if (encoder := self.guide.encoder) is None:
             return {}
         factors = encoder.factors(batch)
-        unfamiliar = self.autoencoder.unfamiliar(batch) if self.autoencoder else None
-        if unfamiliar is not None and unfamiliar.any():
+        if SEEN in batch and (unfamiliar := _unfamiliar(batch[SEEN], self.model.gap_shares)).any():  # type: ignore[arg-type]
             own = {name: value[unfamiliar] for name, value in factors.items()}
             for name, value in self._polished(batch.take(unfamiliar), own, data).items():
                 factors[name][unfamiliar] = value
@@ -260,14 +274,18 @@ class Encoded(Pool):
         return fitted
 
 
+def _unfamiliar(seen: Tensor, shares: Tensor) -> Tensor:
+    """Which rows lack a cell that no training row lacked, or far more cells than those did."""
+    missing = ~seen.flatten(1)
+    return (missing & (shares == 0)).any(1) | (missing.sum(1) > 2 * shares.sum() + 2)
+
+
 def _keys(batch: Batch, data: Dataset) -> Tensor:
     """A hash of each row's cells, whatever fills its gaps."""
-    cells = [value for name, value in batch.items() if name not in data.constants]
-    if "seen" in batch and isinstance(data.encoding, Autoencoder):
-        cells = [
-            value * batch["seen"] + 0.0 if value is batch["x"] else value
-            for value in cells
-            if value is not batch["seen"]
-        ]
+    columns = {k: v for k, v in batch.items() if k not in (*data.constants, SEEN, FILLED, EXTREME)}
+    if SEEN in batch:
+        name = str(data.encoding.observed)
+        columns[name] = columns[name].where(batch[SEEN], 0.0)
+    cells = [value.nan_to_num() for value in columns.values()]
     bits = torch.cat([value.reshape(batch.size, -1).float() for value in cells], 1).view(torch.int32)
     return (bits * torch.arange(1, bits.shape[1] + 1)).sum(1)

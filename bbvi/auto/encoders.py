@@ -22,7 +22,7 @@ from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.families.guide import Guide
 from bbvi.networks.layers import is_deep
-from bbvi.networks.products import Dense, has_bfloat16
+from bbvi.networks.products import has_bfloat16, reducible
 from bbvi.objectives.evaluator import Evaluator
 from bbvi.settings import Settings
 from bbvi.torch_state import generator, seeded
@@ -67,9 +67,12 @@ def build(guide: Guide, joint: Joint, sites: list[Site], settings: Settings) -> 
         joint, settings
     ):
         head = "full_rank"
-    columns = (
-        {} if isinstance(model, Autoencoder) else {name: len(probe.levels.get(name, ())) for name in names}
-    )
+    if settings.encoder_columns and not hasattr(model, "encoder_columns"):
+        raise InputError(
+            f"encoder_columns is for a model of your own; give {model.name} its columns instead."
+        )
+    shown = [] if isinstance(model, Autoencoder) else getattr(model, "encoder_columns", names)
+    columns = {name: len(probe.levels.get(name, ())) for name in names if name in shown}
     inputs = Inputs(model, columns, plain=settings.encoder is not None)
     with seeded(settings.seed):
         guide.take_encoder(lambda own: Encoder(sites, inputs, inputs(probe).shape[1], head, own))
@@ -144,17 +147,13 @@ def batch_size(joint: Joint, rows: int) -> int:
 
 def reduced_precision(settings: Settings, device: torch.device, networks: list[nn.Module]) -> bool:
     """On a GPU these networks wait on their kernels' launches, so `auto` leaves them in float32."""
-    reducible = any(
-        isinstance(layer, Dense) and layer.reducible for each in networks for layer in each.modules()
-    )
+    pays = any(reducible(layer) for each in networks for layer in each.modules())
     if settings.precision == "bfloat16" and not has_bfloat16(device):
         raise InputError("This processor has no bfloat16 arithmetic; use precision=auto.")
-    if settings.precision == "bfloat16" and not reducible:
-        raise InputError(
-            "precision=bfloat16 has no effect: this fit has no large float32 layer of bbvi's own."
-        )
+    if settings.precision == "bfloat16" and not pays:
+        raise InputError("precision=bfloat16 has no effect: this fit has no large linear layer in float32.")
     by_choice = settings.precision == "auto" and device.type == "cpu" and has_bfloat16(device)
-    return reducible and (by_choice or settings.precision == "bfloat16")
+    return pays and (by_choice or settings.precision == "bfloat16")
 
 
 def refuse_if_too_large(joint: Joint, rows: int, draws: int) -> None:

@@ -24,7 +24,7 @@ BLACK_BOX = EVERY | {
     "batch_size",
     "draws",
 }
-BY_ROW = {"encoder", "head", "precision", "kl_weight", "kl_warmup", "free_bits"}
+BY_ROW = {"encoder", "encoder_columns", "head", "precision", "kl_weight", "kl_warmup", "free_bits"}
 HEEDED = {
     "inference=cavi": EVERY,
     "inference=em": EVERY,

@@ -14,7 +14,7 @@ from bbvi.core.checks import failure
 from bbvi.core.latent import Values
 from bbvi.core.sites import Trace
 from bbvi.core.target import Request, Target
-from bbvi.data.dataset import Batch
+from bbvi.data.dataset import FILLED, Batch
 from bbvi.errors import InputError
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
@@ -84,7 +84,7 @@ def _components(target: Target) -> int:
 def on_the_data(target: Target, batch: Batch, random: torch.Generator) -> Iterator[Trace]:
     """Starts in which a latent with an entry for each component sits on observations that lie far apart."""
     joint, components = target.joint, _components(target)
-    observed = batch.get(joint.model.observed or "")
+    observed = batch.get(FILLED, batch.get(joint.model.observed or ""))
     if not components or observed is None:
         return
     rows = observed.reshape(batch.size, -1).to(torch.get_default_dtype())

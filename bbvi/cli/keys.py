@@ -31,6 +31,7 @@ FIT_KEYWORDS = {
     **{f"data.{key}": key for key in (*READING, "validation")},
     "family.rank": "rank",
     "family.head": "head",
+    "family.columns": "encoder_columns",
     "objective.alpha": "alpha",
     "checkpoint.every_steps": "checkpoint_every_steps",
 }

@@ -21,7 +21,8 @@ def fit_arguments(keys: Keys, seed: int, stored: dict[str, Any] | None) -> Keys:
     kind = parts.code_of(keys, "model") if has_code(keys, "model") else None
     path = from_start(keys["data.path"]) if "data.path" in keys else None
     code, arguments = parts.model_code(keys), constructor_keywords(keys)
-    beside: Keys = {"observed": str(keys["model.observed"]) if "model.observed" in keys else None}
+    observed = keys.get("model.observed")
+    beside: Keys = {"observed": observed if observed is None or isinstance(observed, list) else str(observed)}
     beside["coords"] = section(keys, "coords") or None
     if "columns" in arguments and kind is not None and not _takes_columns(kind):
         beside["columns"] = arguments.pop("columns")

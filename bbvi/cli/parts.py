@@ -115,7 +115,7 @@ def family_code(keys: Keys, seed: int, stored: dict[str, Any] | None) -> Keys:
     had_guide = stored is not None and "guide" in stored["settings"]["code"]
     if keys.get("family.name", "custom" if had_guide else None) == "custom":
         return {"guide": instance(code, options, seed, "family")}
-    options.pop("head", None)
+    options = {name: value for name, value in options.items() if name not in ("head", "columns")}
     return {"encoder": instance(code, options, seed, "family") if options else code}
 
 

@@ -91,8 +91,9 @@ def _check_repeated(repeated: Keys, posterior: Posterior, code: Keys) -> None:
     likelihood = (
         "custom" if "likelihood" in code else getattr(getattr(model, "likelihood", None), "name", None)
     )
+    observed = getattr(model, "several", None) or model.observed
     own = dict(
-        zip(REPEATED, (model.name, model.observed, likelihood, posterior.metrics.get("family")), strict=True)
+        zip(REPEATED, (model.name, observed, likelihood, posterior.metrics.get("family")), strict=True)
     )
     for key, value in repeated.items():
         if value != own[key]:

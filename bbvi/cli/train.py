@@ -84,6 +84,7 @@ def train(config: Config, composed: DictConfig) -> Posterior:
     keywords |= parts.family_code(keys, seed, stored)
     if "encoder" in keywords:
         keywords |= {"family": keys.get("family.name"), "head": keys.get("family.head")}
+        keywords["encoder_columns"] = keys.get("family.columns")
     if "objective" in replaced:
         options = parts.options_of(keys, "objective")
         keywords["objective"] = parts.instance(parts.code_of(keys, "objective"), options, seed, "objective")

@@ -17,7 +17,7 @@ from bbvi.core.conflict import conflicts
 from bbvi.core.crossing import check_factors
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
-from bbvi.core.observations import check_clamping, check_parameters, observe, probabilities
+from bbvi.core.observations import check_clamping, check_parameters, observations, observe, probabilities
 from bbvi.core.run import Run
 from bbvi.core.scored import Scored, scored
 from bbvi.core.singular import graph_of
@@ -93,7 +93,7 @@ def _check_settled(joint: Joint, point: Values, complete: bool) -> None:
         for name, prior in run.priors.items():
             check_clamping(prior, run.values[name], f"latent {name!r}")
         if run.output is not None:
-            check_clamping(run.output, batch[observed], "an observation")  # type: ignore[index]
+            check_clamping(run.output, observations(batch, observed), "an observation")
 
 
 class _Clamps(TorchFunctionMode):

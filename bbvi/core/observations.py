@@ -12,7 +12,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, constraint
 
 from bbvi.core.densities import log_prob
 from bbvi.core.supports import Support, elementary, support_at
-from bbvi.data.dataset import Batch
+from bbvi.data.dataset import FILLED, SEEN, Batch
 from bbvi.errors import InputError
 
 
@@ -21,10 +21,11 @@ def observe(output: Any, batch: Batch, observed: str | None, *, enforce: bool = 
 
     Outside its support torch's `log_prob` is often finite, so a support that latents move is ``enforce``d.
     """
-    value = _observations(batch, observed)
-    result = log_prob(output, value)
+    value = observations(batch, observed)
+    result = log_prob(elementary(output) if SEEN in batch else output, value)
     if result.shape != value.shape[: result.dim()]:
         raise _mismatch(result.shape, value.shape, observed)
+    result = result.where(batch[SEEN], 0.0) if SEEN in batch else result
     result = result.flatten(1).sum(1) if result.dim() > 1 else result
     if enforce:
         possible = support_of(output, batch, observed).possible
@@ -34,7 +35,8 @@ def observe(output: Any, batch: Batch, observed: str | None, *, enforce: bool = 
 
 def support_of(output: Any, batch: Batch, observed: str | None) -> Support:
     """Which rows are possible."""
-    possible, edges = support_at(output, _observations(batch, observed))
+    possible, edges = support_at(output, observations(batch, observed))
+    possible = possible | ~batch[SEEN] if SEEN in batch else possible
     return Support(possible.expand(batch.size, *possible.shape[1:]).reshape(batch.size, -1).all(1), edges)
 
 
@@ -84,18 +86,20 @@ def parts_of(distribution: Any) -> Iterator[Distribution]:
     """A distribution, and those that it is made of."""
     if isinstance(distribution, Distribution):
         yield distribution
-        for attribute in vars(distribution).values():
+        for attribute in (*vars(distribution).values(), *vars(distribution).get("parts", {}).values()):
             yield from parts_of(attribute)
 
 
-def _observations(batch: Batch, observed: str | None) -> Tensor:
-    value = batch[observed]  # type: ignore[index]
+def observations(batch: Batch, observed: str | None) -> Tensor:
+    """With stand-ins for the cells that do not count."""
+    value = batch[FILLED if FILLED in batch else observed]  # type: ignore[index]
     return value if value.is_floating_point() else value.to(torch.get_default_dtype())
 
 
 def check_shape(output: Any, batch: Batch, observed: str | None) -> None:
     if not hasattr(output, "log_prob"):
-        raise InputError(f"A model returns a distribution or None, not {type(output).__name__}.")
+        hint = " For a dict of them, give observed= the list of its keys." if isinstance(output, dict) else ""
+        raise InputError(f"A model returns a distribution or None, not {type(output).__name__}.{hint}")
     if observed is None:
         raise InputError("The model returns a distribution, so name the column it is over: observed=COLUMN.")
     if isinstance(output, Distribution):

@@ -38,6 +38,10 @@ class Presenter:
         """The batch's observations, or copies of them, in the data's units; and their columns' names."""
         return values, []
 
+    def cell_shapes(self) -> dict[str, list[int]]:
+        """The columns behind the observed cells, each with the shape of a row; none if they are rescaled."""
+        return {}
+
     def dims(self) -> dict[str, list[str]]:
         """The names of each reported latent's axes."""
         return {}

@@ -67,6 +67,8 @@ class Increasing(constraints.Constraint):
 def support_at(distribution: Any, value: Tensor) -> Support:
     """Which values are possible. The answer has their shape, less some or all of the event's axes."""
     distribution, edges = elementary(distribution), []
+    if hasattr(distribution, "support_at"):
+        return distribution.support_at(value)
     while type(distribution) is TransformedDistribution:  # its stated support may be wider than the true one
         value = ComposeTransform(distribution.transforms).inv(value)
         distribution, edges = elementary(distribution.base_dist), [value]

@@ -17,6 +17,9 @@ from bbvi.data.table import Table
 from bbvi.torch_state import CPU, derived_seed, share_cores
 
 HELD_CELLS = 2**25  # larger data is encoded a batch at a time
+# Entries of a batch in which some observed cells do not count: those that do; the cells with a stand-in for
+# each of the others; and those of the others that are not missing.
+SEEN, FILLED, EXTREME = "<seen>", "<filled>", "<extreme>"
 Rows = slice | np.ndarray
 
 
@@ -64,11 +67,13 @@ class Dataset:
 
     _order: tuple[Any, np.ndarray]  # which epoch, and its rows
 
-    def __init__(self, table: Table, encoding: Preprocessor, device: torch.device = CPU) -> None:
+    def __init__(
+        self, table: Table, encoding: Preprocessor, device: torch.device = CPU, *, every: bool = False
+    ) -> None:
         self.table, self.encoding, self.device = table, encoding, device
         usable = np.concatenate([encoding.usable(chunk) for chunk in table.chunks()] or [np.ones(0, bool)])
         self.constants = {name: self._cast(value) for name, value in table.constants.items()}
-        self._keep(None if usable.all() else np.flatnonzero(usable))
+        self._keep(None if every or usable.all() else np.flatnonzero(usable))
 
     def __len__(self) -> int:
         return len(self.table) if self.kept is None else len(self.kept)

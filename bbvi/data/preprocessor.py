@@ -18,11 +18,21 @@ class Preprocessor:
     dtype: torch.dtype  # of the batches' floating entries
     learned: dict[str, Any]  # tensors and plain values
 
+    @property
+    def targets(self) -> list[str]:
+        """The columns behind ``observed``."""
+        return [self.observed] if self.observed else []
+
+    def anticipate(self, amortized: Any) -> None:
+        """Before `learn`: the settings of a fit with an encoder, or None for any other."""
+
     def read(self, source: Any, **options: Any) -> Table:
         """The training rows; or, once those are learned, new rows, which must mean what they meant."""
         units = self.learned.get("column_units", {}) if self.learned else None
         factors = [*self.text_columns, *words(options.pop("as_text", ()))]
-        table = read_table(source, rows_of=self.observed, as_text=factors, trained=units, **options)
+        table = read_table(
+            source, rows_of=next(iter(self.targets), None), as_text=factors, trained=units, **options
+        )
         return replace(table, faults=_in_other_units(table, units or {}) | table.faults).with_misfits()
 
     def prepare(self, table: Table) -> Table:

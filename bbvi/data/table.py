@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -65,6 +65,17 @@ class Table:
         if matches[0] in self.faults:
             raise InputError(self.faults[matches[0]])
         return matches[0]
+
+    def has(self, name: str) -> bool:
+        return name in self.columns or fold(name) in map(fold, [*self.columns, *self.faults])
+
+    def with_blanks(self, shapes: Mapping[str, Sequence[int]]) -> Table:
+        """With those of these columns that it lacks, each row of the given shape and wholly missing."""
+        present = set(map(fold, [*self.columns, *self.faults]))
+        blanks = {
+            k: np.full((len(self) or 1, *v), np.nan) for k, v in shapes.items() if fold(k) not in present
+        }
+        return replace(self, columns=self.columns | blanks)
 
     def select(self, names: Sequence[str]) -> Table:
         """The named columns alone, under the names given."""

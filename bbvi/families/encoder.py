@@ -32,11 +32,12 @@ class Design(NamedTuple):
     shape: Sequence[int] = (-1,)  # in which the user's own network gets a row
     image: Sequence[int] | None = None  # (channels, height, width), for convolutions
     gaps: bool = False  # rows have missing cells, so the network is told which
+    logged: Sequence[str] | None = None  # columns shown by their logs; None shows each both ways
 
 
 @runtime_checkable
 class Autoencoder(Protocol):
-    """A model written for an encoder. Any other gets a perceptron on all the columns that it reads."""
+    """A model written for an encoder. Any other gets one on the columns that it reads."""
 
     linear: bool  # it has too few parameters to overfit
 
@@ -44,9 +45,6 @@ class Autoencoder(Protocol):
 
     def encoder_inputs(self, batch: Batch) -> Tensor:
         """(rows, width), NaN where a cell is missing."""
-
-    def unfamiliar(self, batch: Batch) -> Tensor | None:
-        """Which rows have gaps unlike those of the training rows."""
 
     def pictures(self, batch: Batch, values: Values) -> Values:
         """Images for the training curves, given one draw of the latents."""
@@ -62,18 +60,24 @@ class Inputs:
 
     def __post_init__(self) -> None:
         self.autoencoder: Autoencoder | None = self.model if isinstance(self.model, Autoencoder) else None
+        self.design: Design = getattr(self.model, "encoder_design", Design)()
 
     def __call__(self, batch: Batch) -> Tensor:
         if self.autoencoder:
             return self.autoencoder.encoder_inputs(batch)
-        parts = [torch.zeros(batch.size, 0)]
+        parts, logged = [], self.design.logged
         for name, levels in self.columns.items():
             if not levels:
                 cells = batch[name].reshape(batch.size, -1)
-                parts += [cells] if self.plain else [cells, cells.asinh()]  # sizes act by their logs
+                if logged is None and not self.plain:
+                    parts += [cells, cells.asinh()]  # sizes act by their logs
+                else:
+                    parts.append(cells.asinh() if logged and name in logged else cells)
             elif levels <= MOST_LEVELS:
                 parts.append(batch[name][:, None] == torch.arange(levels))
-        return torch.cat(parts, 1)
+        if len(parts) == 1:
+            return parts[0].to(torch.get_default_dtype())
+        return torch.cat([torch.zeros(batch.size, 0), *parts], 1)
 
 
 class Encoder(nn.Module):
@@ -88,7 +92,7 @@ class Encoder(nn.Module):
         self, sites: Sequence[Site], inputs: Inputs, width: int, head: str, own: nn.Module | None
     ) -> None:
         super().__init__()
-        self.design = design = inputs.autoencoder.encoder_design() if inputs.autoencoder else Design()
+        self.design = design = inputs.design
         self.inputs, self.is_own, self.sites = inputs, own is not None, {site.name: site for site in sites}
         self.continuous = [site for site in sites if not site.categories]
         self._form(head)

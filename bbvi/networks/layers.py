@@ -14,6 +14,7 @@ from bbvi.networks.modes import evaluating
 from bbvi.networks.products import Dense
 
 SMALLEST_SIDE = 8  # an image is halved until no side is longer
+SMALLEST_CONVOLVED, MOST_CHANNELS = 12, 4  # pixels a side; of an image
 GAIN = 2.0
 CHANNELS = (16, 32, 64)
 
@@ -33,14 +34,14 @@ def downward(image: Sequence[int], hidden: Sequence[int]) -> nn.Sequential:
     return _started(nn.Sequential(*layers, nn.Flatten(), *perceptron([math.prod(levels[-1]), *hidden])))
 
 
-def upward(sizes: Sequence[int], image: Sequence[int], *, channels_last: bool) -> nn.Sequential:
+def upward(sizes: Sequence[int], image: Sequence[int], *, interleaved: bool) -> nn.Sequential:
     """From a code, through layers of these ``sizes``, to a flat ``image`` of (channels, height, width)."""
     levels = _levels(image)[::-1]
     layers = [*perceptron([*sizes, math.prod(levels[0])]), nn.Unflatten(1, levels[0])]
     for coarse, fine in pairwise(levels):
         kernel = (4 - fine[1] % 2, 4 - fine[2] % 2)
         layers += [nn.ConvTranspose2d(coarse[0], fine[0], kernel, stride=2, padding=1), nn.ReLU(inplace=True)]
-    return _started(nn.Sequential(*layers[:-1], _Interleaved() if channels_last else nn.Flatten()))
+    return _started(nn.Sequential(*layers[:-1], _Interleaved() if interleaved else nn.Flatten()))
 
 
 class Bypassed(nn.Module):
@@ -72,17 +73,35 @@ def _started(network: nn.Sequential) -> nn.Sequential:
 
 
 def is_deep(model: nn.Module) -> bool:
-    """Whether it has more than one layer of weights, or a convolution."""
+    """Whether it trains more than one layer of weights, or one that is no plain linear map."""
     layers = [
-        m
-        for m in model.modules()
-        if any(
-            p.dim() > 1
-            for n, p in m._parameters.items()
-            if "weight" in n and p is not None and not nn.parameter.is_lazy(p)
-        )
+        layer
+        for layer in model.modules()
+        for name, weight in layer.named_parameters(recurse=False)
+        if "weight" in name and weight.requires_grad and weight.dim() > 1
+        if isinstance(layer, nn.Linear) or type(layer).__module__.startswith("torch.nn")
+        if not isinstance(layer, nn.Embedding | nn.ParameterDict)
     ]
-    return len(layers) > 1 or any(not isinstance(layer, nn.Linear | nn.Embedding) for layer in layers)
+    return len(layers) > 1 or any(not isinstance(layer, nn.Linear) for layer in layers)
+
+
+def image_of(shape: Sequence[int]) -> list[int] | None:
+    """(channels, height, width), if rows of this shape are images; the channels may come first or last."""
+    if len(shape) == 3 and min(shape[0], shape[2]) <= MOST_CHANNELS:
+        return [shape[2], shape[0], shape[1]] if channels_last(shape) else list(shape)
+    return [1, *shape] if len(shape) == 2 else None
+
+
+def channels_last(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[2] <= MOST_CHANNELS
+
+
+def suits_convolutions(image: Sequence[int] | None) -> bool:
+    return image is not None and min(image[1:]) >= SMALLEST_CONVOLVED
+
+
+def default_hidden(cells: int, convolved: bool) -> list[int]:
+    return [128 if convolved or cells < 256 else 400]
 
 
 def own_network(given: Any, role: str) -> nn.Module:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -34,15 +34,34 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and _has_onednn() and native()
 
 
-class Dense(nn.Linear):
-    @property
-    def reducible(self) -> bool:
-        return self.weight.dtype == torch.float32 and self.weight.numel() >= LARGE_WEIGHT
+def reducible(layer: nn.Module) -> bool:
+    """Whether bfloat16 would pay in it."""
+    plain = isinstance(layer, Dense) or type(layer) is nn.Linear
+    return plain and layer.weight.dtype == torch.float32 and layer.weight.numel() >= LARGE_WEIGHT  # type: ignore[operator]
 
+
+@contextmanager
+def as_dense(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """The user's own `nn.Linear` layers, with the products of `Dense` for the length of a call."""
+    try:
+        for layer in layers:
+            layer.__class__ = Dense
+        yield
+    finally:
+        for layer in layers:
+            layer.__class__ = nn.Linear
+
+
+def linear_layers(network: nn.Module) -> list[nn.Module]:
+    return [layer for layer in network.modules() if type(layer) is nn.Linear]
+
+
+class Dense(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        reduced = _REDUCED.get()
-        if reduced and self.reducible:
-            return nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float().add_(self.bias)
+        reduced = None if torch._C._are_functorch_transforms_active() else _REDUCED.get()
+        if reduced and reducible(self):
+            product = nn.functional.linear(input.bfloat16(), self.weight.bfloat16()).float()
+            return product if self.bias is None else product.add_(self.bias)
         suits = reduced is not None and input.is_cpu and input.dtype == torch.float32 and input.dim() == 2
         if suits and len(input) * self.weight.numel() >= LARGE and _has_onednn():
             return _OneDNNLinear.apply(input, self.weight, self.bias)
@@ -60,9 +79,10 @@ class _OneDNNLinear(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (input, weight), wanted = context.saved_tensors, context.needs_input_grad
+        linear = nn.functional.linear if torch.is_grad_enabled() else _linear  # which has no gradient itself
         return (
-            _linear(gradient, weight.T) if wanted[0] else None,
-            _linear(gradient.T, input.contiguous().T) if wanted[1] else None,
+            linear(gradient, weight.T) if wanted[0] else None,
+            linear(gradient.T, input.contiguous().T) if wanted[1] else None,
             gradient.sum(0) if wanted[2] else None,
         )
 

@@ -25,6 +25,7 @@ from bbvi.core.result import Result
 from bbvi.core.summary import summarise
 from bbvi.data.dataset import Dataset
 from bbvi.data.fingerprint import fingerprint
+from bbvi.data.table import Table
 from bbvi.data.usage import describe_rows
 from bbvi.diagnostics.parameters import with_verdicts
 from bbvi.errors import InputError
@@ -208,11 +209,14 @@ class Fitted(EncoderMethods):
             self.model.learned = self.learned
             yield
 
-    def new_rows(self, data: Any, groups: bool = True, /, **reading: Any) -> Dataset:
-        """``data`` under the training rows' columns, scaling and levels."""
+    def _read(self, data: Any, **reading: Any) -> Table:
         if isinstance(data, Mapping) and data and all(map(np.isscalar, data.values())):  # one row
             data = {name: [value] for name, value in data.items()}
-        table = self.model.read(data, **{**self.reading, **reading})
+        return self.model.read(data, **{**self.reading, **reading})
+
+    def new_rows(self, data: Any, groups: bool = True, /, **reading: Any) -> Dataset:
+        """``data`` under the training rows' columns, scaling and levels."""
+        table = self._read(data, **reading)
         selected = self.model.select(table if groups else self.model.without_groups(table), training=False)
         rows = Dataset(replace(selected, index=table.index), self.model)
         for note in rows.table.notes[len(table.notes) :]:  # what the model found, such as unseen groups

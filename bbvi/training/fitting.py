@@ -36,7 +36,7 @@ def fit(
     model: Callable[..., Any],
     data: Any,
     *,
-    observed: str | None = None,
+    observed: str | list[str] | None = None,
     output_dir: str | os.PathLike | None = None,
     resume: str | os.PathLike | None = None,
     checkpoint_every_steps: int | None = None,
@@ -51,7 +51,7 @@ def fit(
     Args:
         model: a built-in model, or any callable ``(latent, batch) -> Distribution``.
         data: a path, a frame, a dict of columns, an array or a sparse matrix.
-        observed: the column that a callable's distribution is over.
+        observed: the column that a callable's distribution is over; or a list, for a dict of distributions.
         output_dir: the run's folder. Without one, nothing is written.
         resume: the folder of a run to continue, with its own settings; only the caps may change.
         checkpoint_every_steps: by default a checkpoint is written about every ten seconds.
@@ -106,7 +106,7 @@ class Job:
 
     model: Callable[..., Any]
     data: Any
-    observed: str | None
+    observed: str | list[str] | None
     keywords: dict[str, Any]
     resumed: checkpoint.Checkpoint | None
     folder: Folder | None

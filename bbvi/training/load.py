@@ -79,6 +79,7 @@ def _restore(stored: checkpoint.Checkpoint, code: dict[str, Any]) -> Posterior:
 def restore_posterior(saved: dict[str, Any], model: Model, settings: Settings) -> Posterior:
     with scope(model.dtype), seeded(0):
         model.adopt(saved["learned"])
+    with scope(model.dtype), seeded(0):  # which is among what it had learned
         guide = own_guide(Settings(encoder=settings.encoder, guide=settings.guide)).to(model.dtype)
         approximation = APPROXIMATIONS[saved["kind"]].restore(
             saved["approximation"] | {"guide": guide}, model

@@ -69,7 +69,7 @@ class OwnSteps(Optimizer):
 class Hooks(Base):
     """All of `ELBOModule` but its base class, of which Lightning's two packages each have their own."""
 
-    def __init__(self, model: Any, data: Any = None, *, observed: str | None = None, **settings: Any) -> None:
+    def __init__(self, model: Any, data: Any = None, *, observed: Any = None, **settings: Any) -> None:
         super().__init__()
         given = {name: value for name, value in settings.items() if value is not None}
         if isinstance(model, dict):  # as `load_from_checkpoint` finds it

@@ -22,7 +22,7 @@ MODEL_KEYWORDS = (
 )  # a model's, which `fit` takes as the command line does
 
 
-def own_copy(model: Any, observed: str | None, **keywords: Any) -> Model:
+def own_copy(model: Any, observed: Any, **keywords: Any) -> Model:
     """A fit learns scaling and levels, so it takes a copy. The user's own weights are trained in place."""
     copied = _copy(model, observed, keywords)
     reached = Reached([*filter(callable, copied.arguments.values()), type(copied).forward])
@@ -42,7 +42,7 @@ def own_guide(settings: Settings) -> Guide:
     return guide
 
 
-def _copy(model: Any, observed: str | None, keywords: dict[str, Any]) -> Model:
+def _copy(model: Any, observed: Any, keywords: dict[str, Any]) -> Model:
     if isinstance(model, type):
         raise InputError(f"The model must be an instance, not a class: write {model.__name__}(...).")
     if not callable(model):

@@ -9,6 +9,7 @@ from bbvi.core.latent import Values
 from bbvi.data.dataset import Dataset
 from bbvi.errors import InputError
 from bbvi.models.custom.model import Custom
+from bbvi.models.glm.columns import listed
 from bbvi.models.scoring import inspecting
 from bbvi.results.fitted import check_whole
 from bbvi.results.predictive import on_every_row
@@ -22,7 +23,7 @@ def prior_predictive(
     model: Callable[..., Any],
     data: Any,
     n: int = 1000,
-    observed: str | None = None,
+    observed: str | list[str] | None = None,
     *,
     seed: int = 0,
     **options: Any,
@@ -52,7 +53,7 @@ def prior_predictive(
         draws, observations = draw_prior(own, rows.whole(), n)
         if observations is None:
             return draws
-        name = own.observed or observed or "observed"
+        name = own.observed or ", ".join(listed(observed)) or "observed"
         if name in draws:
             raise InputError(f"A latent has the name of the observations, {name!r}; rename it.")
         return draws | {name: on_every_row(observations, rows)}

@@ -35,7 +35,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     return {
         "name": name,
         "built_in": built_in,
-        "observed": model.observed if isinstance(model, Custom) else None,
+        "observed": (model.several or model.observed) if isinstance(model, Custom) else None,
         "coords": model.labels if isinstance(model, Custom) else {},
         "arguments": arguments,
         "code": code,

@@ -18,9 +18,7 @@ from bbvi.training.plain import plain, split_code
 from bbvi.training.session import Session, Snapshot
 
 
-def hyperparameters(
-    model: Model, observed: str | None, given: dict[str, Any], settings: Settings
-) -> dict[str, Any]:
+def hyperparameters(model: Model, observed: Any, given: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """Plain values from which `load_from_checkpoint` makes the module again, given the user's code."""
     kept = {
         name: value for name, value in given.items() if name in (*READING, "likelihood", "columns", "text")

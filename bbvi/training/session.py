@@ -16,7 +16,7 @@ from torch import nn
 
 from bbvi import distributed
 from bbvi.auto import inference
-from bbvi.auto.methods import Loop
+from bbvi.auto.methods import Loop, wants_encoder
 from bbvi.auto.problem import Problem
 from bbvi.auto.stage import Plan
 from bbvi.conjugate import search
@@ -26,7 +26,6 @@ from bbvi.data.fingerprint import fingerprint
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.families.guide import Guide
-from bbvi.models.glm.columns import listed
 from bbvi.networks import modes
 from bbvi.results.posterior import Posterior
 from bbvi.settings import Settings
@@ -51,6 +50,7 @@ class Session:
             guide.reached,
         ]
         self.frozen = modes.frozen(each for each in own if isinstance(each, nn.Module))
+        model.anticipate(settings if wants_encoder(model, settings) else None)
         self.history, self.loggers = History(), list[Logger]()
         self.table: Table | None = None
         self.loaded: Any = None  # the columns that a DataLoader gave
@@ -135,12 +135,14 @@ class Session:
         table = self.model.read(data, **options)
         if columns is None:
             return table
-        return table.select([table.find(name) for name in (*listed(self.model.observed), *columns)])
+        return table.select([table.find(name) for name in (*self.model.targets, *columns)])
 
     def learn(self, data: Any) -> None:
         table, self.started = self.read(data), time.perf_counter()
         with self.maths():
             self.table = replace(self.model.prepare(table), index=table.index)
+        if self.settings.precision == "float64":
+            self.widen()
 
     def take_rows(self, data: Any) -> None:
         """A DataLoader's rows, under what was learned before if anything was."""

@@ -386,7 +386,7 @@ def test_other_fits_say_that_they_have_no_encoder(ppca):
     fitted = bbvi.fit(GaussianMixture(1), X, inference="cavi")
     with pytest.raises(bbvi.InputError, match="family=encoder"):
         fitted.encode(X)
-    with pytest.raises(bbvi.InputError, match="Only vae"):
+    with pytest.raises(bbvi.InputError, match="Only autoencoders"):
         fitted.generate(1)
     with pytest.raises(bbvi.InputError, match="shape"):
         ppca.encode(X[:, :5])

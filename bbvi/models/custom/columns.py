@@ -17,14 +17,17 @@ from torch.utils._pytree import tree_leaves
 from bbvi.core.crossing import check_sample
 from bbvi.core.sites import Trace
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.extremes import with_medians
 from bbvi.data.fingerprint import fingerprint
-from bbvi.data.table import Table, fold
+from bbvi.data.table import Table
 from bbvi.errors import InputError
+from bbvi.models.custom import masks
 from bbvi.models.custom.function import Function
 from bbvi.models.custom.gaps import columns_with_own_gaps
 from bbvi.models.custom.naming import Named, axes
 from bbvi.models.levels import Coder
 from bbvi.models.scoring import inspecting
+from bbvi.torch_state import scope
 
 LONG, SAMPLED = 4096, 211  # a longer table is first tried on so many rows, an unlikely size for another axis
 
@@ -32,12 +35,14 @@ LONG, SAMPLED = 4096, 211  # a longer table is first tried on so many rows, an u
 class CustomColumns(Function):
     """Only the columns that the callable reads are kept, so a gap in another one costs no row."""
 
+    masks_cells = False  # of a single observed column, as several always are
+
     def prepare(self, table: Table) -> Table:
         """Axes are measured on the rows that are fitted, and may be named after any column."""
         selected = super().prepare(table)
         if self.learned["dims"] or self.labels:
             rows = Dataset(selected, self)
-            with inspecting(self):
+            with scope(self.dtype), inspecting(self):
                 self(handle := Named(Trace(len(rows), differentiable=False)), rows.whole())
             fitted = table if rows.kept is None else table.take(rows.kept)
             self.learned |= axes(handle, fitted, self.learned["columns"], self.labels)
@@ -46,7 +51,8 @@ class CustomColumns(Function):
     def learn(self, table: Table) -> dict[str, Any]:
         if not len(table):
             raise InputError("The data has no rows.")
-        read: dict[str, None] = {}
+        read, output = dict[str, bool](), None
+        self.shapes = {name: list(table.columns[table.find(name)].shape[1:]) for name in self.targets}
         first = next(table.chunks())
         if len(table) > LONG:
             few = first.take(np.flatnonzero(self.usable(first))[:SAMPLED])
@@ -58,20 +64,22 @@ class CustomColumns(Function):
             handle = Named(Trace(len(rows), differentiable=False))
             with suppress(RuntimeError, IndexError), warnings.catch_warnings(), _Held(self):
                 warnings.simplefilter("ignore")
-                self(handle, _Reading(rows, read))
+                output = self(handle, _Reading(rows, read))
                 break
-        named = dict.fromkeys([self.observed] if self.observed else []) | read
+        named = dict.fromkeys([*self.targets, *read])
         columns = [name for name in named if name not in table.constants] or list(table.columns)[:1]
         constants = {name: table.constants[name] for name in read if name in table.constants}
         sample = _Reading(table if len(rows) == len(table) else first, {})
         with inspecting(self):  # a NaN must not reach a network's running statistics
-            gaps = columns_with_own_gaps(self, self.observed, sample, [*columns, *constants])
+            gaps, masked = self._gaps(table, sample, [*columns, *constants], read, output)
         used = replace(table.select(columns), constants=constants)
         return {
             "columns": columns,
             "levels": used.levels,
             "gaps": gaps,
-            "reads_observed": self.observed in read,
+            "masks": masked,
+            "shapes": self.shapes,
+            "reads_observed": any(name in read for name in self.targets),
             "locals": handle.locals,
             "recorded": handle.recorded,
             "dims": handle.dims,
@@ -80,10 +88,33 @@ class CustomColumns(Function):
             },
         }
 
+    def _gaps(
+        self, table: Table, sample: _Reading, entries: list[str], read: dict[str, bool], output: Any
+    ) -> tuple[list[str], dict[str, Any]]:
+        """The columns whose gaps the model deals with, and what it takes to mask the observed ones'."""
+        names, filled = self.targets, None
+        events = masks.events(output, names) if output is not None else names
+        if self.several or (self.masks_cells and not events and any(self.shapes.values())):
+            filled = with_medians(torch.tensor(masks.joined(sample.table, names)))
+            filled = filled if self.several else filled.unflatten(1, self.shapes[names[0]])
+        gaps = columns_with_own_gaps(self, self.observed, sample, entries, filled if self.several else None)
+        if filled is None or (not self.several and names[0] in gaps):
+            return gaps, {}
+        if tried := [name for name in names if read.get(name)]:  # a gap may spoil what is made of them
+            safe = columns_with_own_gaps(self, self.observed, sample, entries, filled, tried)
+            names = [name for name in names if name not in tried or name in safe]
+        return gaps, {"columns": names, "events": events} | masks.survey(table, self.targets) if names else {}
+
+    def adopt(self, learned: dict[str, Any]) -> None:
+        super().adopt(learned)
+        self.shapes = learned.get("shapes", {})
+
     def select(self, table: Table, *, training: bool) -> Table:
         names = self.learned["columns"]
         if not training and self._features and not self.finds_observed(table):
             names = self._features
+        elif not training and self.several:
+            table = table.with_blanks({name: self.shapes[name] for name in self._masked})
         constants = {
             name: table.constants.get(name, kept) for name, kept in self.learned["constants"].items()
         }
@@ -91,14 +122,34 @@ class CustomColumns(Function):
         return table if training else self._with_training_levels(table)
 
     def finds_observed(self, table: Table) -> bool:
-        return fold(self.observed or "") in map(fold, [*table.columns, *table.faults])
+        return any(map(table.has, self.targets))
 
     def usable(self, table: Table) -> np.ndarray:
-        missing = [table.missing(name) for name in table.columns if name not in self.learned.get("gaps", ())]
-        return ~np.any([np.zeros(len(table), bool), *missing], axis=0)
+        """A row needs every column whose gaps nothing deals with, and one observed cell."""
+        masked = [name for name in self._masked if name in table.columns]
+        lacking = [
+            table.missing(k) for k in table.columns if k not in (*self.learned.get("gaps", ()), *masked)
+        ]
+        if masked == self.targets != [] and np.all([table.missing(name) for name in masked], axis=0).any():
+            lacking.append(np.isnan(masks.joined(table, masked, np.float32)).all(1))
+        return ~np.any([np.zeros(len(table), bool), *lacking], axis=0)
 
     def encode(self, table: Table) -> dict[str, Any]:
-        return {name: _column(table, name) for name in table.columns}
+        dtype = np.float64 if self.dtype == torch.float64 else np.float32
+        batch = {name: masks.column(table, name, dtype) for name in table.columns}
+        if self.observed is None or not batch.keys() >= set(self.targets):
+            return batch
+        if self.several:
+            batch[self.observed] = masks.joined(table, self.several, dtype)
+        return (
+            batch | masks.entries(batch[self.observed], self.shapes, self.learned["masks"])
+            if self._masked
+            else batch
+        )
+
+    @property
+    def _masked(self) -> list[str]:
+        return self.learned.get("masks", {}).get("columns", [])
 
     def was_fitted_to(self, table: Table) -> bool:
         """Whether these are the training rows, with or without their observations."""
@@ -108,7 +159,7 @@ class CustomColumns(Function):
     def _features(self) -> list[str]:
         """The columns that suffice for predicting, if the model does not read its observations."""
         names = [] if self.learned["reads_observed"] else self.learned["columns"]
-        return [name for name in names if name != self.observed]
+        return [name for name in names if name not in self.targets]
 
     def _fingerprint(self, table: Table) -> str:
         """The same whichever numeric types the file had."""
@@ -143,6 +194,8 @@ class _Held(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if func is Tensor.requires_grad_ or getattr(func, "__name__", "") == "__get__":
+            return func(*args, **(kwargs or {}))
         weights = (value for value in tree_leaves((args, kwargs)) if isinstance(value, nn.Parameter))
         if torch.is_grad_enabled() and any(w.requires_grad and id(w) not in self.held for w in weights):
             raise InputError(
@@ -153,15 +206,15 @@ class _Held(TorchFunctionMode):
 
 
 class _Reading(Batch):
-    """A batch that notes in ``read`` which entries the model asks for."""
+    """A batch that notes in ``read`` which entries the model asks for, and whether for their cells."""
 
-    def __init__(self, table: Table, read: dict[str, None]) -> None:
+    def __init__(self, table: Table, read: dict[str, bool]) -> None:
         super().__init__({**table.constants, **table.columns}, _Levels(table, read), slice(0, len(table)))
         self.table, self.read = table, read
 
     def __getitem__(self, name: str) -> Any:
-        self.read[name] = None
-        value = self.table.constants[name] if name in self.table.constants else _column(self.table, name)
+        self.read[name] = True
+        value = self.table.constants[name] if name in self.table.constants else masks.column(self.table, name)
         if isinstance(value, np.ndarray):
             value = torch.tensor(value)
         return value.to(Function.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
@@ -177,20 +230,14 @@ class _Reading(Batch):
 
 
 class _Levels(dict[str, list[str]]):
-    def __init__(self, table: Table, read: dict[str, None]) -> None:
+    def __init__(self, table: Table, read: dict[str, bool]) -> None:
         super().__init__(table.levels)
         self.table, self.read = table, read
 
     def __getitem__(self, name: str) -> list[str]:
-        self.read[name] = None
+        self.read.setdefault(name, False)
         if (column := self.table.find(name)) not in self.table.levels:
             raise InputError(
                 f"Column {name!r} holds numbers, so it has no levels; index with batch[...].long()."
             )
         return self.table.levels[column]
-
-
-def _column(table: Table, name: str) -> np.ndarray:
-    column = table.columns[found := table.find(name)]
-    dense = column.toarray() if hasattr(column, "toarray") else column
-    return np.asarray(dense, np.int64 if found in table.levels else np.float64)

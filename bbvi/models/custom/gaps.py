@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from bbvi.core.operations import name_of, tensors_in
 from bbvi.core.scored import scored
 from bbvi.core.sites import Trace
-from bbvi.data.dataset import Batch
+from bbvi.data.dataset import FILLED, Batch
+from bbvi.data.extremes import with_medians
 from bbvi.torch_state import scope, seeded
 
 QUESTIONS = frozenset({"isnan", "isfinite", "nan_to_num", "nan_to_num_", "nansum", "nanmean"})
@@ -22,16 +23,24 @@ EXITS = frozenset({"numpy", "array", "tolist", "item", "bool", "int", "float", "
 
 
 def columns_with_own_gaps(
-    model: Callable[..., Any], observed: str | None, source: Batch, entries: list[str]
+    model: Callable[..., Any],
+    observed: str | None,
+    source: Batch,
+    entries: list[str],
+    stand_ins: Tensor | None = None,
+    tried: Collection[str] = (),
 ) -> list[str]:
     """Those of these entries whose NaN cells leave the log density a number, and not by accident.
 
-    ``x > 0`` and ``x.long()`` swallow a NaN, which counts only if the model also asks where they are.
+    ``x > 0`` and ``x.long()`` swallow a NaN, which counts only if the model also asks where they are. With
+    ``stand_ins`` for the observations, it is a matter of what else the model does with them. The ``tried``
+    columns are given a gap if they have none.
     """
     batch = {name: source[name] for name in entries}
     floats = [name for name, value in batch.items() if torch.is_tensor(value) and value.is_floating_point()]
     names = [name for name in floats if batch[name].shape[:1] == (source.size,)]
-    filled = {name: _filled(batch[name]) for name in names}
+    filled = {name: with_medians(batch[name]) for name in names}
+    batch |= {} if stand_ins is None else {FILLED: stand_ins}
 
     def run(columns: dict[str, Tensor]) -> _Gaps:
         own = {name: column.clone() for name, column in (filled | columns).items()}
@@ -41,7 +50,7 @@ def columns_with_own_gaps(
     for name in names:
         column = batch[name].clone()
         if not column.isnan().any():
-            if not complete.asks:
+            if not (complete.asks or name in tried):
                 continue
             column[len(column) // 2] = math.nan  # later rows, or new ones, may have gaps
         found = run({name: column})
@@ -82,8 +91,3 @@ def _watched(model: Callable[..., Any], observed: str | None, batch: Batch, gapp
         except Exception:  # a gap may break it in any way; a fault of its own is raised when it is fitted
             pass
     return gaps
-
-
-def _filled(column: Tensor) -> Tensor:
-    gaps = column.isnan()
-    return column.where(~gaps, column.nanmedian(0).values.nan_to_num()) if gaps.any() else column

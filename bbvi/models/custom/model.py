@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
+
+from torch import Tensor
 
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Values
 from bbvi.core.presenter import Scene
-from bbvi.data.dataset import Dataset
-from bbvi.models.custom.columns import CustomColumns
+from bbvi.data.dataset import Batch, Dataset
+from bbvi.models.custom.amortized import Amortized
 from bbvi.models.custom.derived import with_derived
 from bbvi.models.custom.rows import rows_of, scenes
 from bbvi.models.custom.transfer import survey
 from bbvi.models.scoring import UNLIKE_DRAWS, inspecting
 
 
-class Custom(CustomColumns):
+class Custom(Amortized):
+    def cell_shapes(self) -> dict[str, list[int]]:
+        return self.shapes
+
+    def report_observed(self, values: Tensor, batch: Batch) -> tuple[Tensor, list[str]]:
+        names = [
+            f"{name}[{j + 1}]" if self.shapes[name] else name
+            for name in (self.shapes if self.several else ())
+            for j in range(math.prod(self.shapes[name]))
+        ]
+        return values, names
+
     def coords(self) -> dict[str, list[Any]]:
         return self.levels | self.learned.get("coords", {})
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
-from torch.distributions import Distribution
+from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
 
 from bbvi.core.latent import Latent, Values
 from bbvi.core.presenter import ROW
@@ -27,6 +27,7 @@ class Named:
         self.values: Values = {}  # of the latents and the derived quantities
         self.dims: dict[str, list[str]] = {}
         self.locals: list[str] = []
+        self.local_priors: dict[str, Distribution] = {}
         self.recorded: list[str] = []
 
     def __call__(self, name: str, prior: Distribution, init: Any = None, dims: Dims = None) -> Tensor:
@@ -36,7 +37,27 @@ class Named:
     def local(self, name: str, prior: Distribution, init: Any = None, dims: Dims = None) -> Tensor:
         """A latent for each row. ``dims`` may leave out the first axis, that of the rows."""
         self.locals.append(name)
+        self.local_priors[name] = prior
         return self._keep(name, self.latent.local(name, prior, init), dims)
+
+    def module(self, name: str, network: nn.Module, prior: Distribution) -> Callable[..., Any]:
+        """``network`` as a callable whose weights are latents, each element with this ``prior``.
+
+        They are named as in ``net.0.weight``. The network's own weights are their start, and are frozen.
+        """
+        if not isinstance(network, nn.Module) or not isinstance(prior, Distribution):
+            raise InputError(f"latent.module({name!r}, ...) takes an nn.Module, and then a Distribution.")
+        if prior.batch_shape or prior.event_shape:
+            raise InputError(f"The prior of latent.module({name!r}, ...) must be over one number.")
+        weights = {}
+        for part, weight in network.named_parameters():
+            if weight.requires_grad:  # or it would be trained as well, with no gradient
+                weight.requires_grad_(False)
+            inside = prior.support is constraints.real
+            weights[part] = self(
+                f"{name}.{part}", prior.expand(weight.shape), weight.detach() if inside else None
+            )
+        return lambda *args, **keywords: torch.func.functional_call(network, weights, args, keywords)
 
     def record(self, name: str, value: Any, dims: Dims = None) -> Tensor:
         """Report ``value``, a function of the latents and the training rows, beside the latents."""

@@ -45,10 +45,11 @@ def rows_of(model: CustomColumns, approximation: Approximation, data: Dataset) -
         for name, value in own.items():
             columns |= _described(name, latent.priors[name], value)
         count = draws_for(largest.cells) if model.transfer.joint or model.transfer.inputs else None
-        for name, column in intervals(
-            scene.model, {k: v[:count] for k, v in scene.draws.items()}, scene.batch
-        ).items():
-            columns |= _spread(name, column)
+        fewer = {name: value[:count] for name, value in scene.draws.items()}
+        parts = {f"_{k}": partial(_part, scene.model, k) for k in model.several if k not in latent.locals}
+        for suffix, part in (parts if model.several else {"": scene.model}).items():
+            for name, column in intervals(part, fewer, scene.batch).items():
+                columns |= _spread(name + suffix, column)
         yield columns or {"prediction": np.full(scene.batch.size, np.nan)}
 
 
@@ -71,7 +72,7 @@ def scenes(
         raise InputError(COUPLED)
 
     anchored = transfer.anchored(model)
-    infers = bool(names) and (model.observed is None or model.observed in data.table.columns)
+    infers = bool(names) and (model.observed is None or model.finds_observed(data.table))
     if count is None:
         most = (
             INFERRED_DRAWS
@@ -100,6 +101,10 @@ def scenes(
 def _each_row(model: CustomColumns, function: Any, latent: Latent, batch: Batch) -> Any:
     output = function(latent, batch)
     return by_row(output, batch.get(model.observed or "")) if model.transfer.joint else output
+
+
+def _part(function: Any, name: str, latent: Latent, batch: Batch) -> Any:
+    return function(latent, batch).whole(name)
 
 
 def _first(draws: Values) -> Values:

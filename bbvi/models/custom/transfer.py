@@ -19,7 +19,7 @@ from bbvi.core.bijections import elementary
 from bbvi.core.densities import log_prob
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
-from bbvi.core.observations import observe
+from bbvi.core.observations import observations, observe
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.models.custom.anchored import Anchored, Reduction
@@ -204,5 +204,5 @@ def _description(output: Any, batch: Batch, observed: Any) -> list[Tensor]:
         with suppress(NotImplementedError, AttributeError, RuntimeError):
             found.append(torch.as_tensor(getattr(output, name)))
     if observed in batch:
-        found.append(log_prob(output, batch[observed].to(torch.get_default_dtype())))
+        found.append(log_prob(output, observations(batch, observed)))
     return [v if v.shape[:1] == (batch.size,) else v.expand(batch.size, *v.shape) for v in found]

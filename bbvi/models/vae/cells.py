@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bbvi.data.table import Table
 from bbvi.errors import InputError
@@ -17,7 +16,6 @@ from bbvi.models import numeric_columns
 from bbvi.models.levels import Coder
 
 MOST_CLASSES = 256
-MOST_CHANNELS = 4
 SAMPLE_CELLS, FEWEST_SAMPLED = 2**19, 200
 
 
@@ -28,7 +26,7 @@ def choose(
     names = [
         table.find(name)
         for name in ([wanted] if isinstance(wanted, str) else wanted or ())
-        if _has(table, name)
+        if table.has(name)
     ]
     arrays = [name for name in (names if wanted else table.columns) if table.columns[name].ndim > 1]
     if len(arrays) > 1 and not wanted:
@@ -59,7 +57,7 @@ def select(table: Table, learned: dict[str, Any], extras: Sequence[str]) -> Tabl
     names, shape = learned["columns"], learned["shape"]
     if learned["array"]:
         arrays = [name for name, column in table.columns.items() if column.ndim > 1]
-        if len(arrays) == 1 and not _has(table, names[0]):  # an array file has no name to match
+        if len(arrays) == 1 and not table.has(names[0]):  # an array file has no name to match
             table = replace(
                 table, columns={names[0] if k == arrays[0] else k: v for k, v in table.columns.items()}
             )
@@ -104,17 +102,6 @@ def names(learned: dict[str, Any]) -> list[str]:
     return [f"{learned['columns'][0]}{j + 1}" for j in range(int(np.prod(learned["shape"])))]
 
 
-def image(shape: Sequence[int]) -> list[int] | None:
-    """(channels, height, width), if rows of this shape are images; the channels may come first or last."""
-    if len(shape) == 3 and min(shape[0], shape[2]) <= MOST_CHANNELS:
-        return [shape[2], shape[0], shape[1]] if channels_last(shape) else list(shape)
-    return [1, *shape] if len(shape) == 2 else None
-
-
-def channels_last(shape: Sequence[int]) -> bool:
-    return len(shape) == 3 and shape[2] <= MOST_CHANNELS
-
-
 def survey(table: Table, learned: dict[str, Any]) -> dict[str, Any]:
     """In one pass: each cell's least and greatest value and share of gaps, and whether all are whole."""
     width, whole = math.prod(learned["shape"]), True
@@ -142,26 +129,6 @@ def has_gaps(x: np.ndarray) -> bool:
 
 def are_whole(x: np.ndarray) -> bool:
     return x.dtype.kind != "f" or not (x > np.floor(x)).any()
-
-
-class Masked:
-    """A distribution over cells, of which only those ``seen`` count."""
-
-    def __init__(self, cells: Any, seen: Tensor, fill: Tensor) -> None:
-        self.cells, self.seen, self.fill = cells, seen, fill
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return torch.where(self.seen, self.cells.log_prob(value.where(self.seen, self.fill)), 0.0)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.cells, name)
-
-
-def _has(table: Table, name: str) -> bool:
-    try:
-        return bool(table.find(name))
-    except InputError:
-        return False
 
 
 def _unfit(table: Table, name: str, strict: bool, text: bool) -> str | None:

@@ -14,11 +14,10 @@ from bbvi.errors import InputError
 from bbvi.likelihoods import Likelihood
 from bbvi.likelihoods.support import impossible
 from bbvi.models.vae import cells
+from bbvi.networks.layers import default_hidden, image_of, suits_convolutions
 from bbvi.torch_state import scope
 
-SMALLEST_CONVOLVED = 12  # pixels a side
 MOST_WEIGHTS = 2**30
-FLOAT32_DIGITS = 1e4  # the largest count, or offset in sds, at which float32 serves
 SKEWED_VOID = 100.0  # as `extremes.VOID`, under a likelihood that expects a long tail
 SAMPLED_PIXELS = 2**17
 ABSENT_CLASS = -100.0  # the logit of a class beyond a column's levels
@@ -66,7 +65,7 @@ def units(likelihood: Likelihood, sample: Table, learned: dict[str, Any]) -> dic
         for j, name in enumerate(learned["columns"]):
             origin[j, len(learned["levels"].get(name, options)) :] = ABSENT_CLASS
     size = learned["greatest"].maximum(-learned["least"])
-    ordinary = (size / gain <= FLOAT32_DIGITS).all() and 1e-8 < gain.min() <= gain.max() < 1e8
+    ordinary = (size / gain <= extremes.FLOAT32_DIGITS).all() and 1e-8 < gain.min() <= gain.max() < 1e8
     fill = torch.where(typical.isnan(), learned["greatest"], typical)
     if likelihood.roles:  # a typical count may be more than a row's trials
         fill = torch.zeros_like(fill)
@@ -76,12 +75,11 @@ def units(likelihood: Likelihood, sample: Table, learned: dict[str, Any]) -> dic
 def layers(likelihood: Likelihood, given: dict[str, Any], learned: dict[str, Any]) -> dict[str, Any]:
     """The ``hidden`` widths, and the ``image`` if there are convolutions."""
     width, network, hidden = len(learned["gaps"]), given.get("network"), given.get("hidden")
-    image = None if likelihood.link == "softmax" else cells.image(learned["shape"])
+    image = None if likelihood.link == "softmax" else image_of(learned["shape"])
     if network == "conv" and not image:
         raise InputError("network=conv needs images, with a likelihood other than categorical.")
-    large = image and min(image[1:]) >= SMALLEST_CONVOLVED
-    convolved = network == "conv" or (network is None and hidden is None and large)
-    hidden = [128 if convolved or width < 256 else 400] if hidden is None else hidden
+    convolved = network == "conv" or (network is None and hidden is None and suits_convolutions(image))
+    hidden = default_hidden(width, convolved) if hidden is None else hidden
     for inputs, outputs in zip([1 if convolved else width, *hidden], hidden, strict=False):
         if inputs * outputs > MOST_WEIGHTS:
             raise InputError(f"A layer of {inputs:,} × {outputs:,} weights is too large; lower model.hidden.")

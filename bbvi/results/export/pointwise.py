@@ -14,7 +14,7 @@ from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.observations import observe
 from bbvi.core.sites import Site
-from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.dataset import FILLED, SEEN, Batch, Dataset
 from bbvi.models.predictive import each_draw
 from bbvi.models.scoring import Scoring, agree, by_row
 from bbvi.results.export.quadrature import NODES, log_integrals
@@ -105,11 +105,13 @@ def _check_leavable(model: Model, draw: Values, data: Dataset) -> None:
     batch, traded = data.whole(), torch.randperm(len(data), generator=generator(0))
     traded, others = traded.tensor_split([max(2, len(data) // 2)])
     order = torch.arange(len(data)).index_put((traded,), traded.roll(1))
-    names = [model.observed] if model.observed else data.table.columns.keys() & batch.keys()
+    names = (
+        {model.observed, *model.targets, SEEN, FILLED} if model.observed else set(data.table.columns)
+    ) & batch.keys()
     terms = []
     for rows in (
         batch,
-        Batch(batch | {name: batch[name][order] for name in names}, batch.levels, batch.rows),
+        Batch(batch | {name: batch[name][order] for name in map(str, names)}, batch.levels, batch.rows),
     ):
         (latent := Scoring(draw, batch.size)).run(model, rows, model.observed)
         priors = [log_prob(prior, latent.values[k]) for k, prior in latent.priors.items()]

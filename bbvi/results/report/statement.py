@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from bbvi.core.bijections import elementary
+from bbvi.core.cells import SideBySide
 from bbvi.core.latent import Values
 from bbvi.core.model import Model
 from bbvi.core.scored import scored
@@ -58,7 +59,9 @@ def lines(model: Model, draws: Values, data: Dataset, independent: bool) -> list
 
 
 def _variables(model: Model, run: Any) -> Iterator[tuple[str, Any]]:
-    if run.output is not None:
+    if isinstance(run.output, SideBySide):
+        yield from ((name, getattr(part, "full", part)) for name, part in run.output.parts.items())
+    elif run.output is not None:
         yield str(model.observed), getattr(run.output, "full", run.output)  # a built-in likelihood's own
     yield from run.priors.items()
 
