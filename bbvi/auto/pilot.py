@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from bbvi.auto.methods import Loop
 from bbvi.auto.outcome import outcome
 from bbvi.auto.problem import Problem
 from bbvi.auto.stage import Plan, Stage
+from bbvi.core.approximation import Pool
 from bbvi.core.bijections import bijection
 from bbvi.core.latent import Values
 from bbvi.core.layout import Layout
@@ -91,7 +92,9 @@ class Pilot(Update):
         while not self.converged and self.problem.steps < STEPS:
             self.step()
         with self._apart():
-            return outcome(self.problem, self.plan.converged, correct=self.converged)
+            result = outcome(self.problem, self.plan.converged, correct=self.converged)
+        # Further draws would run the model, which by then is the encoder's again.
+        return replace(result, approximation=Pool(*result.approximation.weighted()))
 
     def snapshot(self) -> dict[str, Any]:
         return {"guide": self.problem.guide.state_dict(), "plan": self.plan.snapshot()}
