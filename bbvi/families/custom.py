@@ -20,6 +20,7 @@ from bbvi.errors import InputError
 from bbvi.families.draw import Draw, by_row
 
 FAR = 12.0  # on the unconstrained scale: beyond any draw, yet inside the support in float32
+OTHER_ROWS = 256
 
 
 @dataclass
@@ -97,10 +98,42 @@ def survey(guide: Callable[..., Any], joint: Joint) -> tuple[dict[str, Draw], bo
         few = _Watched(joint.data.batch(joint.data.random_rows(min(2, joint.probe.size), 0)).repeated(2))
         with suppress(RuntimeError, IndexError, ValueError):
             draws = sample(guide, few)
-            if not few.asked_for_rows and joint.rows_independent:
+            if not few.asked_for_rows and joint.rows_independent and not _globals_read(guide, joint, draws):
                 return _checked(draws, joint, few), True
         whole = joint.data.whole()
         return _checked(sample(guide, whole), joint, whole), False
+
+
+def _globals_read(guide: Callable[..., Any], joint: Joint, draws: dict[str, Draw]) -> bool:
+    """Whether q of a global depends on the rows, as one centred on their mean does."""
+    shared = {name: draw for name, draw in draws.items() if not draw.local}
+    if not shared:
+        return False
+    others = joint.data.batch(joint.data.random_rows(min(OTHER_ROWS, len(joint.data)), 1))
+    again = log_densities(guide, others, {name: draw.inputs[name][0] for name, draw in shared.items()})[1]
+    return not all(torch.allclose(again[name], draw.log_q[0], 0, 0, True) for name, draw in shared.items())
+
+
+def log_densities(guide: Callable[..., Any], batch: Batch, point: Values) -> tuple[Values, Values]:
+    """The latents' values, drawn where ``point`` has none, and log q of each."""
+    guide(latent := _Scorer(batch.size, dict(point)), batch)
+    return latent.values, latent.terms
+
+
+@dataclass
+class _Scorer:
+    rows: int
+    values: Values
+    terms: Values = field(default_factory=dict)
+
+    def __call__(self, name: str, q: Distribution) -> Tensor:
+        if name not in self.values:
+            self.values[name] = q.sample()
+        self.terms[name] = q.log_prob(self.values[name]).sum()
+        return self.values[name]
+
+    def local(self, name: str, q: Distribution) -> Tensor:
+        return self(name, q if q.batch_shape else q.expand(torch.Size([self.rows])))
 
 
 class _Watched(Batch):

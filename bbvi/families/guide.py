@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bbvi.core.centring import Pull
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
+from bbvi.errors import InputError
 from bbvi.families.conditional import Conditional
 from bbvi.families.encoder import Encoder
 from bbvi.families.family import Family
@@ -146,7 +147,11 @@ class Guide(nn.Module):
                 self.refine(name)
         if self.encoder:
             self.encoder.take_head_of(within(state, "encoder"))
-        self.load_state_dict(state)
+        try:
+            self.load_state_dict(state)
+        except RuntimeError as error:
+            how = f"its weights do not fit ({' '.join(str(error).split()):.300})"
+            raise InputError(f"The guide differs from the run's: {how}.") from None
 
 
 def within(state: Values, part: str) -> Values:

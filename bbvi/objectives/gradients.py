@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bbvi.errors import InputError
-from bbvi.objectives.bounds import ELBO, Renyi
+from bbvi.objectives.bounds import ELBO, Bound, Renyi
 from bbvi.objectives.terms import Terms, total
 
 Objective = Callable[[Terms], Tensor]
@@ -36,6 +36,13 @@ def evaluated(objective: Objective, terms: Terms) -> Tensor:
 def surrogate(objective: Objective, terms: Terms, *, independent_rows: bool = True) -> Tensor:
     """A scalar with the objective's value, whose gradient is an unbiased estimate of the objective's."""
     value, scored = evaluated(objective, terms), [draw for draw in terms.draws.values() if draw.scored]
+    if (
+        not terms.step
+        and not isinstance(objective, Bound)
+        and value.isnan()
+        and terms.log_ratios.isfinite().all()
+    ):
+        raise InputError("The objective is NaN at the first step, although its terms are finite.")
     if not scored:
         return value
     with torch.no_grad():

@@ -13,7 +13,7 @@ from bbvi.core.approximation import Approximation, Pool
 from bbvi.core.model import Model
 from bbvi.core.result import Result
 from bbvi.errors import InputError
-from bbvi.families.encoder import Encoder
+from bbvi.families.guide import Guide
 from bbvi.results.posterior import Posterior
 from bbvi.settings import Settings
 from bbvi.torch_state import scope, seeded
@@ -30,7 +30,7 @@ def describe_posterior(posterior: Posterior) -> dict[str, Any]:
     approximation = figures.pop("approximation")
     assert posterior.data is not None
     with scope(posterior.model.dtype):
-        probed = probes.record(posterior.model, posterior.data.table, _encoder(approximation))
+        probed = probes.record(posterior.model, posterior.data.table, _guide(approximation))
     return plain(
         {
             "figures": figures,
@@ -85,12 +85,12 @@ def restore_posterior(saved: dict[str, Any], model: Model, settings: Settings) -
             saved["approximation"] | {"guide": guide}, model
         )
         probes.restore_weights(model, saved["weights"], saved["probes"])
-        probes.check_encoder(_encoder(approximation), saved["probes"])
+        probes.check_guide(model, _guide(approximation), saved["probes"])
     posterior = Posterior(model, Result(approximation, **saved["figures"]))
     posterior.history, posterior.reading = saved["history"], saved["reading"]
     posterior.identity = saved["identity"]
     return posterior
 
 
-def _encoder(approximation: Approximation) -> Encoder | None:
-    return approximation.guide.encoder if isinstance(approximation, Encoded) else None
+def _guide(approximation: Approximation) -> Guide | None:
+    return approximation.guide if isinstance(approximation, Encoded) else None

@@ -45,8 +45,9 @@ class Epoch(OwnRows):
     def __len__(self) -> int:
         return inference.steps_per_epoch(self.session.plan.problem)
 
-    def __iter__(self) -> Iterator[int]:
-        return iter(range(len(self)))
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        """Tensors, so that `self.log` finds a batch size."""
+        return map(torch.tensor, range(len(self)))
 
 
 @dataclass

@@ -88,9 +88,14 @@ class Hooks(Base):
         self.burst: Burst | None = None  # set where no callback is waiting for each step
         self.hparams.update(saving.hyperparameters(self.model, observed, given, self.settings))
         self._configured: Any = None  # the update that the Trainer's optimiser belongs to
+        self._met = False  # whether `setup` has told the session of the Trainer
         self._descending = False  # a loss is on its way to that optimiser
+        self._predicted: dict[int, int] = {}  # rows so far, by loader
         if data is not None:
             self.session.learn(data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_configured": None}
 
     @property
     def steps(self) -> int:
@@ -125,7 +130,7 @@ class Hooks(Base):
         vars(self).pop("val_dataloader", None)
         moves = session.device != trainer.strategy.root_device
         if session.begun and (stage == "fit" or moves):  # a further run goes on
-            session.go_on_from(session.snapshot())
+            session.go_on_from(session.so_far())
         session.device, session.processes = trainer.strategy.root_device, trainer.world_size
         session.loggers = trainer.loggers if trainer.is_global_zero else []
         if hasattr(trainer.strategy, "configure_ddp") and not isinstance(trainer.strategy, ShardStrategy):
@@ -196,6 +201,11 @@ class Hooks(Base):
         return loss + 0 * self.anchor if hasattr(self, "anchor") else loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if loss.requires_grad and not (self._descending or self.session.done or hasattr(self, "anchor")):
+            raise InputError(
+                "These steps use no optimiser, so they cannot heed what training_step adds to the loss. "
+                "Put it in objective= or latent.factor, or give an optimizer=."
+            )
         if loss.requires_grad:
             loss.backward(*args, **kwargs)
 
@@ -213,6 +223,8 @@ class Hooks(Base):
         if update is None:
             optimizer.step(closure=optimizer_closure)
             own.param_groups[0]["lr"] = getattr(session.plan.begun, "rate", own.param_groups[0]["lr"])
+        elif (self.settings.optimizer or self.settings.scheduler) and own is not update.optimizer:
+            raise InputError("Your configure_optimizers replaces optimizer= and scheduler=; leave them out.")
         else:
             with session.maths(), inference.explained(session.plan.problem):
                 optimizer.step(closure=guarded)
@@ -223,7 +235,7 @@ class Hooks(Base):
         self._follow_plan()
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
-        if self.session.plan.problem.stage_steps and not self.session.done:
+        if self.session.plan.problem.stage_steps and not (self.session.done and self._paced):
             super().lr_scheduler_step(scheduler, metric)
 
     def on_train_end(self) -> None:
@@ -246,7 +258,7 @@ class Hooks(Base):
         return self._log_elbo(batch, "test_elbo")
 
     def on_predict_start(self) -> None:
-        self._predicted: dict[int, int] = {}
+        self._predicted = {}
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> pd.DataFrame:
         """`Posterior.predict` of the batch, its rows numbered on from the batches before."""
@@ -276,7 +288,12 @@ class Hooks(Base):
             session.go_on_from(plain({"weights": within(state, "model"), "guide": within(state, "guide")}))
         if session.table is not None:
             self._configured = session.update()
-        return nn.Module().load_state_dict({})
+        parts = ("model.", "guide.", "anchor")  # the rest is a subclass's own
+        found = super().load_state_dict({k: v for k, v in state.items() if not k.startswith(parts)}, False)
+        found.missing_keys[:] = [name for name in found.missing_keys if not name.startswith(parts)]
+        if strict and found.missing_keys:
+            raise InputError(f"This state dict lacks {', '.join(found.missing_keys)}.")
+        return found
 
     @property
     def _fitting(self) -> bool:
@@ -284,8 +301,24 @@ class Hooks(Base):
             return self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.state.stopped
         return False
 
+    @property
+    def _paced(self) -> bool:
+        """Whether the rate follows bbvi's own schedule, which is zero once the fit is done."""
+        return not self.settings.scheduler and not self._overrides
+
+    @property
+    def _overrides(self) -> bool:
+        return type(self).configure_optimizers is not Hooks.configure_optimizers
+
+    @property
+    def _accumulates(self) -> bool:
+        scheduled = any(hasattr(each, "get_accumulate_grad_batches") for each in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return scheduled or self.trainer.accumulate_grad_batches > 1
+
     def _gradient(self) -> Gradient | None:
         """The present update, if the Trainer is to step its optimiser."""
+        if not self._met and self._fitting:
+            raise InputError("A subclass's setup must call super().setup(stage).")
         return (
             update if self.burst is None and isinstance(update := self.session.update(), Gradient) else None
         )
@@ -306,18 +339,20 @@ class Hooks(Base):
             found: Any = loaders.survey(loader, trainer, self.model) if trainer.is_global_zero else None
             rows, total = trainer.strategy.broadcast(found)
             session.take_rows(rows)
-        overrides = type(self).configure_optimizers is not Hooks.configure_optimizers
-        optimizes = overrides or bool(trainer.gradient_clip_val) or trainer.accumulate_grad_batches > 1
+            session.replan_for_new_rows()
+        optimizes = self._overrides or bool(trainer.gradient_clip_val) or self._accumulates
         loop = Loop(
             loader is not None, total, optimizes, trainer.accumulate_grad_batches, "16" in trainer.precision
         )
         saving.check_same_loop(session.pending, loop)
         session.loop, session.limits = loop, loaders.limits(trainer, loader)
+        if session.limits and not trainer.global_step:
+            session.count_from_here()
         if trainer.precision == "64-true":
             session.widen()
         if trainer.world_size > 1:
             self._agree_with_first_process()
-        self._configured = session.update()
+        self._configured, self._met = session.update(), True
         if session.plan.problem.held_out is None and type(self).val_dataloader is Hooks.val_dataloader:
             vars(self)["val_dataloader"] = None  # or Lightning would warn of an empty one
 

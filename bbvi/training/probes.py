@@ -1,6 +1,6 @@
 """Tells whether the code that a user passes again is the code that a run was fitted with.
 
-A checkpoint keeps the log density at a few points, on made-up rows, and the encoder's output for others.
+A checkpoint keeps the log density at a few points, on made-up rows, and the guide's and encoder's too.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from bbvi.core.model import Model
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
+from bbvi.families.custom import log_densities
 from bbvi.families.encoder import Encoder
+from bbvi.families.guide import Guide
 from bbvi.models.scoring import Scoring, agree, inspecting
 from bbvi.torch_state import generator
 from bbvi.training.plain import plain
@@ -29,16 +31,20 @@ FAILED = "an error"  # the term of a run that did not reach its end
 Probes = dict[str, Any]
 
 
-def record(model: Model, table: Table, encoder: Encoder | None = None) -> Probes:
+def record(model: Model, table: Table, guide: Guide | None = None) -> Probes:
     """What to keep beside the present weights. Like the checks, it runs inside `torch_state.scope`."""
     probes: Probes = {}
     if own_code(model):
-        surveyed = next(table.take(slice(None, None, max(1, len(table) // SURVEYED_ROWS))).chunks())
-        probes = _probe(model, _outline(surveyed, ROWS))
+        probes = _probe(model, _outline(_surveyed(table), ROWS))
         cells = sum(np.prod(column.shape) for column in table.columns.values())
         if all(FAILED in terms for terms in probes["terms"]) and cells <= MOST_CELLS:
             probes = _probe(model, _outline(table, len(table), whole_range=True))
-    if encoder is not None and encoder.is_own:
+    if guide is not None and guide.custom is not None:
+        outline = _outline(_surveyed(table), ROWS)
+        point, terms = _guided(guide, batch := _made_up(model, outline), {})
+        if not _changed(terms, _guided(guide, batch, point)[1], model.dtype):
+            probes["guide"] = outline, point, terms
+    if guide is not None and (encoder := guide.encoder) is not None and encoder.is_own:
         noise = torch.randn(2, len(encoder.centre), generator=generator(0))
         inputs = encoder.centre + noise / encoder.gain.where(encoder.gain > 0, 1)
         probes["encoder"] = inputs, _encoded(encoder, inputs)
@@ -62,9 +68,15 @@ def restore_weights(model: Model, weights: Values, probes: Probes | None) -> Non
                 raise _differs(own_code(model), f"at a test point it differs in {', '.join(changed[:5])}")
 
 
-def check_encoder(encoder: Encoder | None, probes: Probes | None) -> None:
-    """Refuse an encoder that, with the checkpoint's weights, does not give its outputs."""
-    if encoder is not None and probes and "encoder" in probes:
+def check_guide(model: Model, guide: Guide | None, probes: Probes | None) -> None:
+    """Refuse a guide or an encoder that, with the checkpoint's weights, does not give its outputs."""
+    if guide is None or not probes:
+        return
+    if guide.custom is not None and "guide" in probes:
+        outline, point, expected = probes["guide"]
+        if changed := _changed(expected, _guided(guide, _made_up(model, outline), point)[1], model.dtype):
+            raise _differs(["guide"], f"at a test point it differs in {', '.join(changed[:5])}")
+    if (encoder := guide.encoder) is not None and "encoder" in probes:
         inputs, expected = probes["encoder"]
         if _changed(expected, _encoded(encoder, inputs.to(encoder.centre)), inputs.dtype):
             raise _differs(["encoder"], "it gives other codes for test rows")
@@ -104,6 +116,20 @@ def _terms(model: Model, batch: Batch, point: Values, spread: float = SPREADS[0]
         except Exception:  # the user's code may refuse such rows in any way
             terms[FAILED] = torch.ones(())
     return latent.values, terms | {"the factors": latent.factors, "the likelihood": latent.likelihood}
+
+
+def _guided(guide: Guide, batch: Batch, point: Values) -> tuple[Values, Values]:
+    assert guide.custom
+    device = torch.get_default_device()
+    with inspecting(guide):
+        try:
+            return log_densities(guide.custom, batch, {k: value.to(device) for k, value in point.items()})
+        except Exception:  # as one with parameters for each row does on other rows
+            return {}, {FAILED: torch.ones(())}
+
+
+def _surveyed(table: Table) -> Table:
+    return next(table.take(slice(None, None, max(1, len(table) // SURVEYED_ROWS))).chunks())
 
 
 def _encoded(encoder: Encoder, inputs: torch.Tensor) -> Values:

@@ -40,14 +40,16 @@ def described(session: Session) -> Checkpoint:
     state = session.snapshot() | {"format": FORMAT, "learned": plain(session.model.learned)}
     state["code"] = recipe.describe_settings(session.settings)["code"]
     del state["weights"], state["guide"]
-    if session.concluded is not None:
-        state["posterior"] = describe_posterior(session.concluded)
+    if session.concluded is not None or session.done:
+        state["posterior"] = describe_posterior(session.posterior())
     elif session.loop.loader and session.plan.problem.batched:
         state["posterior"] = describe_posterior(session.conclude(check=False))
     return state
 
 
 def restore(session: Session, checkpoint: Checkpoint, *, resumes: bool) -> None:
+    if "bbvi" not in checkpoint:
+        raise InputError("This checkpoint holds no bbvi fit. Did an on_save_checkpoint not call super()?")
     state, weights = dict(checkpoint["bbvi"]), checkpoint["state_dict"]
     if "format" not in state:
         state = format_1.training(state, session.settings.given())

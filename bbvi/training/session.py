@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -56,20 +57,27 @@ class Session:
         self.loaded: Any = None  # the columns that a DataLoader gave
         self.loop, self.device, self.processes = Loop(), CPU, 1
         self.limits: dict[str, int] = {}  # the Trainer's max_steps and max_epochs
-        self.early_steps = 0  # taken before the Trainer's first batch
+        self.early_steps = self.early_epochs = 0  # taken before the Trainer's first batch
         self.pending: Snapshot | None = None  # what the next plan goes on from
         self.resumed_from_step: int | None = None
         self.began_in_format_1 = False
         self.concluded: Posterior | None = None
         self.on_search: Callable[[float], None] | None = None
-        self._training = False
+        self._training = self._given_q = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A plan holds graphs and closures, so a copy makes its own again."""
+        state = vars(self) | {"pending": self.so_far(), "loggers": []}
+        return {name: value for name, value in state.items() if name != "plan"}
 
     @cached_property
     def plan(self) -> Plan:
         """Made when it is first needed, from the start or from what is ``pending``."""
         if self.table is None:
             raise InputError(
-                "There is no posterior yet: give ELBOModule the data, or call Trainer.fit first."
+                "This checkpoint is of an unfinished fit: give load_from_checkpoint the data as well."
+                if self.steps
+                else "There is no posterior yet: give ELBOModule the data, or call Trainer.fit first."
             )
         state, settings = self.pending or {}, self._capped_settings()
         self.guide.to(self.device, self.model.dtype)
@@ -85,11 +93,11 @@ class Session:
             if "plan" in state:
                 problem.restore_guide(state["guide"])
                 plan = Plan.restore(problem, state["plan"])
-                probes.check_encoder(self.guide.encoder, state["probes"])
+                probes.check_guide(self.model, self.guide, state["probes"])
             else:
                 with search.followed(self._record_search):
                     plan = inference.begin(problem, state.get("guide"))
-        self.pending, self._training = None, False
+        self.pending, self._training, self._given_q = None, False, "guide" in state
         return plan
 
     def update(self) -> Update | None:
@@ -205,6 +213,12 @@ class Session:
                     plan.problem.settings, max_steps=self._capped_settings().max_steps
                 )
 
+    def count_from_here(self) -> None:
+        """A new Trainer's limits are on its own steps and epochs."""
+        if self.pending and "plan" in self.pending:
+            self.early_steps, _, epochs = self.pending["plan"]["counts"]
+            self.early_epochs = math.ceil(round(epochs, 6))
+
     # Snapshots
 
     def snapshot(self) -> Snapshot:
@@ -217,9 +231,10 @@ class Session:
                 "guide": self.guide.state_dict(),
                 "plan": plan.snapshot(),
             }
-            state["probes"] = probes.record(self.model, self.table, self.guide.encoder)
+            state["probes"] = probes.record(self.model, self.table, self.guide)
         about: Snapshot = {"method": plan.problem.method, "loop": asdict(self.loop), "limits": self.limits}
         about |= {"early_steps": self.early_steps, "began_in_format_1": self.began_in_format_1}
+        about |= {"early_epochs": self.early_epochs, "rows": self.fingerprint}
         about["data"] = None if self.loop.loader else self.fingerprint  # a loader may never repeat its rows
         return plain(state | about | {"steps": self.steps, "history": self.history.curves})
 
@@ -233,9 +248,24 @@ class Session:
                 self.model.adopt_format_1(self.table)
         self.go_on_from(snapshot)
         self.early_steps, self.history.curves = snapshot["early_steps"], snapshot["history"]
-        self.resumed_from_step = self.steps
+        self.early_epochs, self.resumed_from_step = snapshot.get("early_epochs", 0), self.steps
 
-    def go_on_from(self, state: Snapshot) -> None:
+    def so_far(self) -> Snapshot | None:
+        """What a new plan must go on from. One that has taken no step binds it to nothing."""
+        if not self.begun:
+            return self.pending
+        if self.steps:
+            return self.snapshot()
+        state = {"weights": self.model.state_dict(), "guide": self.guide.state_dict()}
+        return plain(state) if self._given_q else None
+
+    def replan_for_new_rows(self) -> None:
+        """Having converged on some rows says nothing of others, so only the weights and q carry over."""
+        if self.pending and self.pending.get("rows", self.fingerprint) != self.fingerprint:
+            self.go_on_from({name: self.pending[name] for name in ("weights", "guide", "method")})
+            self.history.curves, self.early_steps, self.early_epochs = {}, 0, 0
+
+    def go_on_from(self, state: Snapshot | None) -> None:
         """A snapshot, or only its ``weights`` and ``guide``, from which a fresh plan then starts."""
         self.pending, self.concluded = state, None
         vars(self).pop("plan", None)
@@ -297,7 +327,7 @@ class Session:
         """The settings, told of the Trainer's limits so that a schedule can fit them."""
         settings, limits = self.settings, self.limits
         steps = [settings.max_steps, limits.get("max_steps") and limits["max_steps"] + self.early_steps]
-        epochs = [settings.max_epochs, limits.get("max_epochs")]
+        epochs = [settings.max_epochs, limits.get("max_epochs") and limits["max_epochs"] + self.early_epochs]
         return replace(
             settings,
             max_steps=min(filter(None, steps), default=None),

@@ -71,10 +71,8 @@ class Gradient(Update):
     def optimizer(self) -> Optimizer:
         make = self.settings.optimizer
         made = make(list(self.rates)) if make else adam(self.rates, fused=self.fused)
-        if not isinstance(made, Optimizer) or isinstance(made, torch.optim.LBFGS):
-            raise InputError(
-                f"optimizer must make a torch optimiser that takes noisy gradients, not {made!r:.40}."
-            )
+        if not isinstance(made, Optimizer):
+            raise InputError(f"optimizer must make a torch optimiser, not {made!r:.40}.")
         return made
 
     @cached_property
@@ -95,7 +93,8 @@ class Gradient(Update):
 
     @property
     def finished(self) -> bool:
-        return self.steps >= self.schedule.end
+        planned = getattr(vars(self).get("scheduler"), "total_steps", math.inf)  # as `OneCycleLR` has
+        return self.steps >= min(self.schedule.end, planned)
 
     @property
     def skipped(self) -> int:
@@ -127,14 +126,20 @@ class Gradient(Update):
 
     def guard(self, optimizer: Optimizer) -> None:
         """Sum the gradients and the figures over the processes, in one message, and make the step safe."""
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.rates]
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise InputError("The optimiser must be one that takes noisy gradients, not LBFGS.")
+        held = (p for group in optimizer.param_groups for p in group["params"])
+        moved = [p for p in held if p.requires_grad and (p.grad is not None or p in self.rates)]
+        if not moved:
+            raise InputError("The optimiser holds no free parameter of the guide or the model.")
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in moved]
         if self.loss.sharded:
             totals = distributed.total(*gradients, *self.figures.values())
             gradients, self.figures = (
                 totals[: len(gradients)],
                 dict(zip(self.figures, totals[len(gradients) :], strict=True)),
             )
-        for parameter, gradient in zip(self.rates, gradients, strict=True):
+        for parameter, gradient in zip(moved, gradients, strict=True):
             parameter.grad = gradient
         norm = self._guard(gradients, optimizer)
         if self.figures:

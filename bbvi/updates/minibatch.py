@@ -37,7 +37,8 @@ class MinibatchNatural(FamilyUpdate):
         minibatch, before = (batch, self.rows / rows), self.family
         estimate = self.estimator(before, noise, minibatch=minibatch)
         self.turns += bool(estimate.point_gradient.mean(0) @ self.shift < 0)
-        self.rate, blend = MEMORY / (2 * MEMORY + self.turns), copy.copy(estimate)
+        size = rows * (self.steps + 1) / (self.seen + rows)  # so that a short batch's rows count as others do
+        self.rate, blend = min(0.5, size * MEMORY / (2 * MEMORY + self.turns)), copy.copy(estimate)
         if not estimate.finite:
             self.family = Family(before.frame.narrowed(0.5), before.logits)
         for _ in range(MOST_SHRINKS if estimate.finite else 0):

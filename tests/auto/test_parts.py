@@ -229,3 +229,35 @@ def test_the_tcvae_penalty_is_zero_for_independent_units_and_its_example_trains(
 def test_the_semi_supervised_example_learns_its_digits():
     with torch.random.fork_rng():
         assert example("semi_supervised")["accuracy"](200) > 0.7
+
+
+def test_a_guide_of_a_global_may_read_the_rows():
+    guide = Free("mu", lambda batch, log_sd: Normal(batch["y"].mean(), log_sd.exp()), -2.0)
+    posterior = bbvi.fit(location, {"y": Y}, observed="y", guide=guide, max_steps=5)
+    assert posterior.summary().loc[0, "mean"] == pytest.approx(Y.mean(), abs=0.02)
+
+
+def test_an_edited_guide_is_refused(tmp_path):
+    def guide(sign, *more):
+        return Free("z", lambda batch, a, *_: Normal(sign * a * batch["y"], 1.0), 0.5, *more, local=True)
+
+    options = {"observed": "y", "max_steps": 4}
+    bbvi.fit(noisy, {"y": Y}, guide=guide(1), output_dir=tmp_path, report=False, **options)
+    bbvi.load(tmp_path, model=noisy, guide=guide(1))
+    with pytest.raises(ValueError, match="guide differs"):
+        bbvi.load(tmp_path, model=noisy, guide=guide(-1))
+    for edited in (guide(-1), guide(1, 0.0)):
+        with pytest.raises(ValueError, match="guide differs"):
+            bbvi.fit(noisy, {"y": Y}, guide=edited, resume=tmp_path, **options)
+
+
+def test_an_objective_that_is_nan_is_refused():
+    with pytest.raises(ValueError, match="objective is NaN"):
+        bbvi.fit(location, {"y": Y}, observed="y", objective=lambda terms: terms.log_ratios.mean().log())
+
+
+def test_a_one_cycle_schedule_ends_the_fit():
+    def cycle(optimizer):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+
+    assert bbvi.fit(location, {"y": Y}, observed="y", scheduler=cycle).metrics["steps"] == 12

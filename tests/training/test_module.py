@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -324,3 +325,86 @@ def test_the_lightning_packages_trainer_takes_its_own_module():
     run.fit(module, loader(X, Y, shuffle=True), loader(X, Y))
     assert_right(module.posterior())
     assert "val_elbo" in run.callback_metrics
+
+
+class Counting(bbvi.ELBOModule):
+    def __init__(self):
+        super().__init__(line, {"x": X, "y": Y}, observed="y")
+        self.register_buffer("seen", torch.zeros(()))
+
+    def training_step(self, batch, batch_idx):
+        self.seen += 1
+        self.log("seen", self.seen, on_epoch=True)
+        return super().training_step(batch, batch_idx)
+
+
+def subclass(**methods):
+    return type("Own", (bbvi.ELBOModule,), methods)
+
+
+def test_a_subclass_keeps_its_own_state_in_the_last_checkpoint(tmp_path):
+    saver = ModelCheckpoint(tmp_path)
+    module = fitted(Counting(), callbacks=[saver], enable_checkpointing=True)
+    assert Counting.load_from_checkpoint(saver.best_model_path).seen == module.seen > 0
+    assert_right(bbvi.ELBOModule.load_from_checkpoint(saver.best_model_path, model=line).posterior())
+
+
+def penalised(self, batch, batch_idx):
+    return bbvi.ELBOModule.training_step(self, batch) + torch.ones((), requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("methods", "settings", "message"),
+    [
+        ({"setup": lambda self, stage: None}, {}, "must call super"),
+        ({"training_step": penalised}, {}, "cannot heed"),
+        ({"configure_optimizers": lambda self: torch.optim.LBFGS(self.parameters())}, {}, "noisy gradients"),
+        (
+            {"configure_optimizers": lambda self: torch.optim.SGD(self.parameters())},
+            {"optimizer": torch.optim.Adam},
+            "leave them out",
+        ),
+    ],
+)
+def test_an_override_that_cannot_be_heeded_is_refused(methods, settings, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(subclass(**methods)(line, {"x": X, "y": Y}, observed="y", **settings), max_steps=3)
+
+
+def test_an_optimiser_of_some_weights_is_guarded_by_their_gradient_alone():
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.guide.parameters(), 1e-9)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    module = subclass(configure_optimizers=configure_optimizers)(VAE(2, 8))
+    norms = fitted(module, loader(CELLS, size=300), max_epochs=12).posterior().history["gradient_norm"]
+    assert norms[11] < 2 * norms[0]
+    assert module.trainer.optimizers[0].param_groups[0]["lr"] == 1e-9 / 2**12
+
+
+@pytest.mark.parametrize("with_loader", [True, False])
+def test_validating_first_binds_nothing_and_a_new_trainer_takes_its_own_epochs(with_loader):
+    module, loaders = bbvi.ELBOModule(VAE(2, 8), CELLS), [loader(CELLS)] * with_loader
+    trainer().validate(module, loader(CELLS), verbose=False)
+    steps = fitted(module, *loaders, max_epochs=2).steps
+    assert fitted(module, *loaders, max_epochs=2).steps == 2 * steps > 0
+
+
+def test_a_converged_module_is_fitted_anew_to_other_rows():
+    module = fitted(bbvi.ELBOModule(line, observed="y", family="full_rank"), loader(X, -Y, size=200))
+    assert module.posterior().converged
+    assert_right(fitted(module, loader(X, Y, size=200)).posterior())
+
+
+def test_the_row_of_a_short_last_batch_counts_as_one():
+    y = torch.cat([Y[:-1], Y[-1:] + 10])
+    module = fitted(bbvi.ELBOModule(line, observed="y", family="full_rank"), loader(X, y, size=199))
+    error = module.guide.family.frame.loc - torch.linalg.solve(PRECISION, X.T @ y)
+    assert (error / SD).abs().max() < 0.5
+
+
+@pytest.mark.parametrize("kind", ["natural", "cavi", "encoder"])
+def test_a_pickled_module_goes_on_as_the_original_does(kind):
+    module = fitted(FITS[kind](), max_steps=1)
+    twin = pickle.loads(pickle.dumps(module))
+    assert fitted(twin, max_steps=3).posterior().elbo == fitted(module, max_steps=3).posterior().elbo
