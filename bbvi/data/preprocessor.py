@@ -65,6 +65,10 @@ class Preprocessor:
         """The columns that the model uses. New rows may lack the observed one, and are checked here."""
         raise NotImplementedError
 
+    def select_observed(self, table: Table) -> Table:
+        """`select` of new rows that are to be fitted or scored, and so keep what is observed."""
+        return self.select(table, training=False)
+
     def usable(self, table: Table) -> np.ndarray:
         """For each row of a chunk of the selected table, whether it can be used."""
         return ~np.any([table.missing(name) for name in table.columns], axis=0)

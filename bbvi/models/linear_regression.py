@@ -114,6 +114,9 @@ class LinearRegression(Model):
             else selected
         )
 
+    def select_observed(self, table: Table) -> Table:
+        return self.select(table, training=True)
+
     def usable(self, table: Table) -> np.ndarray:
         return numeric_columns.complete(table)
 

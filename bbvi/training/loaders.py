@@ -64,6 +64,10 @@ class Chunk:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
 
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        """Where `self.log` looks for the batch's size."""
+        yield torch.empty(self.batch.size)
+
 
 @dataclass
 class Chunks:
@@ -116,7 +120,10 @@ def columns(batch: Any, model: Model) -> Columns:
             "A DataLoader's batches must be dicts of columns, tensors, or tuples (x, y), "
             f"not a {type(batch).__name__} like this one."
         )
-    return {name: _array(value) for name, value in batch.items()}
+    found = {name: _array(value) for name, value in batch.items()}
+    if not all(value.ndim for value in found.values()):
+        raise InputError("Each part of a batch must have an axis of rows. Put a Dataset in a DataLoader.")
+    return found
 
 
 def survey(loader: Any, trainer: pl.Trainer, model: Model) -> tuple[Columns, int | None]:
@@ -164,15 +171,13 @@ def _stream(loader: Any, trainer: pl.Trainer, model: Model) -> tuple[Columns, in
 
 
 def _order(loader: Any) -> Any:
-    """The numbers of the items, if it takes each one once an epoch."""
+    """The numbers of the items, if it takes each one equally often."""
     if not isinstance(loader, DataLoader) or not loader.batch_size:
         return None
     sampler = loader.sampler
     if isinstance(sampler, SubsetRandomSampler):
         return sorted(map(int, sampler.indices))
-    plain = isinstance(sampler, SequentialSampler | DistributedSampler) or (
-        isinstance(sampler, RandomSampler) and not sampler.replacement
-    )
+    plain = isinstance(sampler, SequentialSampler | DistributedSampler | RandomSampler)
     return range(len(loader.dataset)) if plain else None  # type: ignore[arg-type]
 
 

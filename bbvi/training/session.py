@@ -67,7 +67,7 @@ class Session:
 
     def __getstate__(self) -> dict[str, Any]:
         """A plan holds graphs and closures, so a copy makes its own again."""
-        state = vars(self) | {"pending": self.so_far(), "loggers": []}
+        state: Snapshot = vars(self) | {"pending": self.so_far(), "loggers": []}
         return {name: value for name, value in state.items() if name != "plan"}
 
     @cached_property
@@ -160,13 +160,13 @@ class Session:
             with self.maths():
                 self.model.adopt(self.pending.pop("learned"))
         if self.model.learned:
-            self.table = self.model.select(self.read(data), training=False)
+            self.table = self.model.select_observed(self.read(data))
         else:
             self.learn(data)
 
     def batch(self, data: Any) -> Batch | None:
         """A DataLoader's usable rows, encoded as the model expects them."""
-        rows = Dataset(self.model.select(self.read(data), training=False), self.model, self.device)
+        rows = Dataset(self.model.select_observed(self.read(data)), self.model, self.device)
         return rows.whole() if len(rows) else None
 
     # Steps. They run inside `maths`.

@@ -16,11 +16,11 @@ from scipy import stats
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.distributions import Bernoulli, Distribution, Normal
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, TensorDataset
 
 import bbvi
 from bbvi import cores
-from bbvi.models import GLM, VAE, GaussianMixture
+from bbvi.models import GLM, VAE, GaussianMixture, LinearRegression
 from bbvi.training import loaders
 
 pytestmark = pytest.mark.filterwarnings("ignore:::pytorch_lightning", "ignore:::lightning_fabric")
@@ -408,3 +408,24 @@ def test_a_pickled_module_goes_on_as_the_original_does(kind):
     module = fitted(FITS[kind](), max_steps=1)
     twin = pickle.loads(pickle.dumps(module))
     assert fitted(twin, max_steps=3).posterior().elbo == fitted(module, max_steps=3).posterior().elbo
+
+
+@pytest.mark.parametrize("model", [GLM("y"), LinearRegression("y")])
+def test_a_regression_takes_a_loader_whose_batches_each_lack_a_level(model):
+    frame = pd.DataFrame({"y": Y + 50 * (torch.arange(200) < 100), "x": X[:, 0]})
+    if isinstance(model, GLM):
+        frame["side"] = ["u"] * 100 + ["v"] * 100
+    rows = DataLoader(frame.to_dict("records"), 100)
+    module, exact = fitted(bbvi.ELBOModule(model), rows, max_epochs=10), bbvi.fit(model, frame).summary()
+    assert ((module.posterior().summary()["mean"] - exact["mean"]) / exact["sd"]).abs().max() < 0.3
+    assert math.isfinite(trainer().test(module, rows, verbose=False)[0]["test_elbo"])
+    if isinstance(model, GLM):
+        with pytest.raises(ValueError, match="not seen in training"):
+            trainer().test(module, DataLoader(frame.assign(side="w").to_dict("records"), 100))
+
+
+def test_sampling_with_replacement_makes_no_more_data():
+    rows = TensorDataset(X, Y)
+    sampler = RandomSampler(rows, True, 800, torch.Generator().manual_seed(0))
+    module = fitted(bbvi.ELBOModule(line, observed="y"), DataLoader(rows, 200, sampler=sampler), max_epochs=5)
+    assert_right(module.posterior())

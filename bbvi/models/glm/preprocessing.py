@@ -20,7 +20,7 @@ from bbvi.models.glm.formula.terms import only_factors
 from bbvi.models.glm.nesting import nest, parts_of
 from bbvi.models.glm.predictor import CODES, Predictor, prefix_of
 from bbvi.models.glm.priors import Prior, Priors
-from bbvi.models.glm.response import choose_likelihood, numbers
+from bbvi.models.glm.response import check_target, choose_likelihood, numbers
 from bbvi.models.glm.survey import check_numbers, complete_chunks, refuse
 from bbvi.models.levels import Coder, labels, value_of
 
@@ -108,6 +108,18 @@ class RegressionPreprocessor(RegressionDensity, Preprocessor):
         if not names:  # an intercept alone needs no column, but the rows must still be counted
             selected = replace(selected, columns={"<rows>": np.zeros(len(table))})
         return self._checked(selected, groups)
+
+    def select_observed(self, table: Table) -> Table:
+        """Unlike a prediction, these rows can bring no new group: q has no effect for one."""
+        selected = self.select(table, training=True)
+        for chunk, rows in complete_chunks(selected):
+            for name in [name for name in selected.columns if name in self.coders]:
+                unseen = self.coders[name](chunk) == self.coders[name].unseen
+                refuse(chunk, rows, name, unseen, f"a level not seen in training: {self.levels[name][:10]}")
+        self._checked(selected, [])
+        coded = {name: self.coders[name] for name in self.learned["coded"]}
+        check_target(self.likelihood, selected, self.learned["target"], coded)
+        return selected
 
     def _checked(self, table: Table, groups: list[str]) -> Table:
         """Refuse text where there were numbers, and a feature's unseen level. Unseen groups are noted."""
