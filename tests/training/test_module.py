@@ -416,7 +416,7 @@ def test_a_regression_takes_a_loader_whose_batches_each_lack_a_level(model):
     if isinstance(model, GLM):
         frame["side"] = ["u"] * 100 + ["v"] * 100
     rows = DataLoader(frame.to_dict("records"), 100)
-    module, exact = fitted(bbvi.ELBOModule(model), rows, max_epochs=10), bbvi.fit(model, frame).summary()
+    module, exact = fitted(bbvi.ELBOModule(model), rows), bbvi.fit(model, frame).summary()
     assert ((module.posterior().summary()["mean"] - exact["mean"]) / exact["sd"]).abs().max() < 0.3
     assert math.isfinite(trainer().test(module, rows, verbose=False)[0]["test_elbo"])
     if isinstance(model, GLM):
