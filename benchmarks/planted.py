@@ -2,9 +2,11 @@
 
 A mixture scores its adjusted Rand index on the ordinary rows, and a topic model the share of the planted
 topics that it finds, to within a total variation of 0.3. Each seed draws another shape.
+The quick form has one seed and one corpus, on which scikit-learn gets one start.
 """
 
 import warnings
+from functools import partial
 
 import numpy as np
 from sklearn import mixture
@@ -41,7 +43,10 @@ def run(quick: bool) -> list[dict]:
                 scores = [(agreement(labels, found), seconds) for (found, seconds), labels in trials]
                 rows.append(_row(f"{kind} table, {covariance}", tool, scores))
     for kind in CORPORA[-1:] if quick else CORPORA:
-        for tool, fit in (("bbvi", our_topics), ("scikit-learn", their_topics)):
+        for tool, fit in (
+            ("bbvi", our_topics),
+            ("scikit-learn", partial(their_topics, starts=1 if quick else 10)),
+        ):
             corpora = (corpus(kind, seed) for seed in seeds[:3])
             trials = [(timed(fit, counts, len(topics)), topics) for counts, topics in corpora]
             scores = [(recovered(topics, found), seconds) for (found, seconds), topics in trials]

@@ -12,7 +12,7 @@ from torch import Tensor
 from bbvi.conjugate import search
 from bbvi.conjugate.ascent import Ascent
 from bbvi.conjugate.engine import Engine, Rows, Sweep
-from bbvi.conjugate.features import Features
+from bbvi.conjugate.features import ROUNDOFF, Features
 from bbvi.conjugate.kmeans import partitions
 from bbvi.conjugate.statement import Labels
 
@@ -22,6 +22,10 @@ DISTINCT = 0.5  # nats between two optima that count as different
 RIVAL = 20.0  # nats behind the leader, from where more rows could still reverse the order
 HOPE = 30  # a candidate may yet gain so many times its next update's gain
 SPLIT_EVIDENCE = 2.75  # standard errors from a Normal's shape
+APART_EVIDENCE = 4.0  # likewise, along an axis that was fitted to the same rows
+APART_ROWS = 3  # for each column; among fewer, some axis shows two humps by chance
+ROUNDING_GAP = 0.18  # nats a row that the bound takes from a cluster on one rounded value: log(2πe / 12) / 2
+EMPTY = 0.5  # rows
 LOOSENESS = 0.25  # nats a parameter, as when q has about three quarters of the posterior's width
 MERGES, SPLITS, MOST_MOVES = 2, 2, 40
 
@@ -31,8 +35,9 @@ def optima(
 ) -> list[Sweep]:
     """Distinct optima, best first. ``views`` are the rows in various units; later ones give a start each."""
     first, *others = (partitions(view, engine.shape[0], random) for view in views or [features.points])
-    labellings = itertools.chain(first, map(next, others))
-    return improved(engine, features, race(engine, features, _starts(engine, features, labellings)))
+    labellings = [*first, *map(next, others)]
+    leaders = improved(engine, features, race(engine, features, _starts(engine, features, labellings)))
+    return _filled(engine, features, leaders[0], labellings) or leaders
 
 
 def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: int = MERGES) -> list[Sweep]:
@@ -42,7 +47,8 @@ def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: i
         coefficients = engine.coefficients(best.target)
         labels = Labels().memberships(coefficients, features)
         fits = features.totals(labels) @ coefficients.T
-        moves = itertools.chain(_merges(labels, merges), _splits(labels, fits, features.points))
+        pairs = 0 if not merges or _apart(engine, labels, features.points) else merges
+        moves = itertools.chain(_merges(labels, pairs), _splits(labels, fits, features.points))
         to_beat = best.bound + _allowance(engine, best, labels.sum(1)) + DISTINCT
         hopeless = to_beat - _allowance(engine, best, labels.new_full(labels.shape[:1], math.inf))
         rivals = race(engine, features, _starts(engine, features, moves), hopeless)
@@ -52,9 +58,45 @@ def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: i
     return [sweep for sweep in leaders if sweep.bound > leaders[0].bound - RIVAL]
 
 
+def _filled(engine: Engine, features: Features, best: Sweep, labellings: list[Tensor]) -> list[Sweep]:
+    """If ``best`` leaves components empty, an optimum that fits about as well with all of them apart.
+
+    The ELBO merges groups that plainly differ, if their rows are too few to pay for more parameters.
+    """
+    if _labels(engine, features, best).sum(1).min() > EMPTY:
+        return []
+    hopeful = (labels for labels in labellings if _apart(engine, labels, features.points))
+    rivals = [race(engine, features, [start])[0] for start in _starts(engine, features, hopeful)]
+    for rival in sorted(rivals, key=lambda sweep: -sweep.bound):
+        fits = rival.rows_term > best.rows_term - ROUNDING_GAP * len(features.points)
+        if fits and _apart(engine, _labels(engine, features, rival), features.points):
+            return [rival]
+    return []
+
+
+def _apart(engine: Engine, labels: Tensor, points: Tensor) -> bool:
+    """Whether each component and its nearest show two humps, along the axis that tells them apart.
+
+    Never if the number of components is only an upper limit, or one has too few rows to tell.
+    """
+    sizes = labels.sum(1, True)
+    if not engine.statement.exchangeable or sizes.min() < APART_ROWS * points.shape[1]:
+        return False
+    means = labels @ points / sizes
+    variances = (labels @ points.square() / sizes - means.square()).clamp(min=ROUNDOFF)
+    nearest = torch.cdist(means, means).fill_diagonal_(math.inf).argmin(1)
+    axes = (means - means[nearest]) / (variances + variances[nearest])
+    pairs, along = labels + labels[nearest], axes @ points.T
+    along -= (pairs * along).sum(1, True) / (sizes + sizes[nearest])
+    return bool(_bimodality(pairs, along).min() > APART_EVIDENCE)
+
+
+def _labels(engine: Engine, features: Features, sweep: Sweep) -> Tensor:
+    return Labels().memberships(engine.coefficients(sweep.target), features)
+
+
 def _merit(engine: Engine, features: Features, sweep: Sweep) -> float:
-    sizes = Labels().memberships(engine.coefficients(sweep.target), features).sum(1)
-    return sweep.bound + _allowance(engine, sweep, sizes)
+    return sweep.bound + _allowance(engine, sweep, _labels(engine, features, sweep).sum(1))
 
 
 def _allowance(engine: Engine, sweep: Sweep, sizes: Tensor) -> float:
@@ -97,7 +139,7 @@ def race(
 def _merges(labels: Tensor, count: int) -> Iterator[Tensor]:
     """Of the pairs of components that overlap most."""
     sizes = labels.sum(1)
-    overlap = (labels @ labels.T / sizes[:, None]).fill_diagonal_(0) * (sizes.minimum(sizes[:, None]) > 0.5)
+    overlap = (labels @ labels.T / sizes[:, None]).fill_diagonal_(0) * (sizes.minimum(sizes[:, None]) > EMPTY)
     shares, pairs = overlap.maximum(overlap.T).triu().flatten().topk(count)
     for share, pair in zip(shares.tolist(), pairs.tolist(), strict=True):
         if share > 0.005:
@@ -112,18 +154,22 @@ def _splits(labels: Tensor, fits: Tensor, points: Tensor) -> Iterator[Tensor]:
     losses = (fits.diagonal()[:, None] - fits).fill_diagonal_(math.inf)  # from giving one's rows to another
     freed, kept = divmod(int(losses.argmin()), len(labels))
     merged = _merged(labels, kept, freed)
-    along, sizes = _principal_scores(merged, points), merged.sum(1)
-    powers = merged * along
-    second, third, fourth = (powers.mul_(along).sum(1) / sizes.clamp(min=1e-9) for _ in range(3))
-    del powers
-    bimodality = ((third**2 / second**3 + 1) / (fourth / second**2)).nan_to_num(0)  # 1/3 ± 0.54/√n if Normal
-    evidence, splits = ((bimodality - 1 / 3) * sizes.sqrt() / 0.54).topk(SPLITS)
+    along = _principal_scores(merged, points)
+    evidence, splits = _bimodality(merged, along).topk(SPLITS)
     for z, split in zip(evidence.tolist(), splits.tolist(), strict=True):
         if z > SPLIT_EVIDENCE:
             move = merged.clone()
             move[freed] = merged[split] * (along[split] > 0)
             move[split] -= move[freed]
             yield move
+
+
+def _bimodality(weights: Tensor, along: Tensor) -> Tensor:
+    """Sarle's coefficient of each row of centred values, in standard errors above a Normal's."""
+    powers, sizes = weights * along, weights.sum(1)
+    second, third, fourth = (powers.mul_(along).sum(1) / sizes.clamp(min=1e-9) for _ in range(3))
+    coefficient = ((third**2 / second**3 + 1) / (fourth / second**2)).nan_to_num(0)  # 1/3 ± 0.54/√n if Normal
+    return (coefficient - 1 / 3) * sizes.sqrt() / 0.54
 
 
 def _merged(labels: Tensor, kept: int, freed: int) -> Tensor:

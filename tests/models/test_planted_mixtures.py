@@ -103,11 +103,47 @@ def test_a_sentinel_that_samples_miss_leaves_the_clusters_as_they_are(sentinel):
     assert f"x1 ({sentinel:g})" in " ".join(posterior.data.table.notes)
 
 
-def test_a_sentinel_stays_out_of_a_tied_covariance_or_is_refused():
-    mean = bbvi.fit(GaussianMixture(4, "tied"), np.r_[THREE, [[0, 999_999]]]).mean
-    np.testing.assert_allclose(mean["covariances"][0], np.eye(2), atol=0.25)
-    with pytest.raises(bbvi.InputError, match=r"use full.*x2 \(1e\+12\)"):
-        bbvi.fit(GaussianMixture(4, "tied"), np.r_[THREE, [[0, 1e12]]])
+@pytest.mark.parametrize(("x", "sentinel"), [(THREE, 99_999_999), (THREE, 3.4e38), (SUMMED, 999_999)])
+def test_sentinels_stay_out_of_a_tied_covariance(x, sentinel, tmp_path):
+    far = x[:3].copy()
+    far[0, 0], far[1, 0], far[2, 1] = sentinel, 10 * sentinel, -sentinel
+    rows = np.r_[x, far]
+    batch = bbvi.fit(GaussianMixture(6, "tied"), rows, output_dir=tmp_path, report=False).data.whole()
+    posterior = bbvi.load(tmp_path)
+    clusters = posterior.predict(rows)["cluster"].to_numpy(int) - 1
+    within = np.cov((x - np.array([x[k == LABELS].mean(0) for k in range(3)])[LABELS]).T)
+    assert planted.agreement(LABELS, clusters[:300]) > 0.95
+    np.testing.assert_allclose(posterior.mean["covariances"][0], within, atol=0.1)
+    np.testing.assert_allclose(posterior.mean["means"][clusters[300:]], far, rtol=1e-3, atol=0.01)
+    np.testing.assert_allclose(posterior.model.report_observed(batch["x"], batch)[0], rows, atol=1e-6)
+
+
+def test_a_tied_covariance_refuses_a_sentinel_that_was_summed_into_many_values():
+    x = THREE.copy()
+    x[:12, 0] = 99_999_999
+    with pytest.raises(bbvi.InputError, match=r"use full.*x1 \(1e\+08\)"):
+        bbvi.fit(GaussianMixture(4, "tied"), np.c_[x, x.sum(1)])
+
+
+@pytest.mark.parametrize("levels", [2, 3, 4])
+def test_evenly_spaced_values_are_clusters_if_as_many_are_asked_for(levels):
+    labels = np.arange(300) % levels
+    x = np.c_[10 * labels, np.random.default_rng(levels).normal(size=(300, 2))]
+    assert planted.agreement(labels, found(x, levels)) > 0.98
+
+
+def test_overlapping_answers_on_a_scale_of_five_are_not_merged():
+    for seed in range(5):
+        random = np.random.default_rng(seed)
+        labels, centres = random.integers(3, size=600), random.uniform(1, 5, (3, 8))
+        x = (centres[labels] + 0.7 * random.normal(size=(600, 8))).round().clip(1, 5)
+        best = np.linalg.norm(x[:, None] - centres, axis=2).argmin(1)
+        assert planted.agreement(labels, found(x, 3)) > planted.agreement(labels, best) - 0.05
+
+
+@pytest.mark.parametrize("x", [THREE, THREE.round()])
+def test_a_spare_component_stays_empty(x):
+    assert len(set(found(x, 4))) == 3
 
 
 def test_a_value_too_far_to_compute_with_is_named():

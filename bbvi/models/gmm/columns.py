@@ -15,13 +15,22 @@ from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models import numeric_columns
 from bbvi.models.arguments import check_memory
+from bbvi.models.gmm import gaps
 from bbvi.models.gmm.density import MixtureDensity
 from bbvi.models.gmm.scales import FLAT_VARIANCE, Neighbours, steps_and_fences
 
 FARTHEST = 1e60  # sds; a farther value's square would leak into other clusters through `FEWEST_BITS`
 COARSE = 0.3  # sds; a step from which rounding is worth a note
+MOST_ROUNDOFF = 0.01  # that far values may add to a tied covariance, as a share of the prior's
 MOST_NAMED = 6
-UNADJUSTED: dict[str, Any] = {"count": None, "noise": None, "stretch": None, "fence": None, "remarks": []}
+UNADJUSTED: dict[str, Any] = {
+    "count": None,
+    "noise": None,
+    "stretch": None,
+    "fence": None,
+    "places": {},
+    "remarks": [],
+}
 
 
 class MixtureColumns(MixtureDensity, Preprocessor):
@@ -47,7 +56,7 @@ class MixtureColumns(MixtureDensity, Preprocessor):
         scale = self._common(learned["scale"])
         prior = self._prior((x - learned["centre"]) / scale, steps / scale)
         if self.arguments["covariance"] == "tied" and "fence" in learned:
-            prior["count"] = min(prior["count"], _tied_count(spreads / scale, prior, learned))
+            prior |= self._tied_prior(table, spreads, prior, learned)
         volume = 0.0 if prior["stretch"] is None else float(prior["stretch"].logdet())
         return learned | prior | {"scale": scale, "log_jacobian": volume - float(scale.log().sum())}
 
@@ -65,12 +74,12 @@ class MixtureColumns(MixtureDensity, Preprocessor):
             self.arguments["prior_variance"],
         )
         scale, x = self._common(survey["scale"]), numeric_columns.matrix(numeric_columns.spaced_rows(table))
-        gaps = (
+        widths = (
             (x / scale)
             .quantile(torch.linspace(0, 1, min(len(x), 25)).to(x), 0, interpolation="nearest")
             .diff(dim=0)
         )
-        typical = gaps.masked_fill(gaps == 0, torch.nan).nanmedian(0).values.nan_to_num(1.0)
+        typical = widths.masked_fill(widths == 0, torch.nan).nanmedian(0).values.nan_to_num(1.0)
         variances = torch.full_like(scale, given) if given else (2 * typical**2).clamp(1e-9, 0.02)
         units = {"centre": survey["centre"], "scale": scale, "log_jacobian": -float(scale.log().sum())}
         self.adopt(self.learned | UNADJUSTED | units | {"variances": variances})
@@ -87,7 +96,8 @@ class MixtureColumns(MixtureDensity, Preprocessor):
 
     def encode(self, table: Table) -> dict[str, Any]:
         learned = self.learned
-        x = numeric_columns.matrix(table, self.extras).sub_(learned["centre"]).div_(learned["scale"])
+        x = gaps.moved(numeric_columns.matrix(table, self.extras), learned["places"])
+        x.sub_(learned["centre"]).div_(learned["scale"])
         x = x if learned["stretch"] is None else x @ learned["stretch"]
         return {name: torch.tensor(table.columns[name]).to(x) for name in self.extras} | {"x": x}
 
@@ -119,6 +129,22 @@ class MixtureColumns(MixtureDensity, Preprocessor):
             "stretch": stretch,
         }
 
+    def _tied_prior(
+        self, table: Table, spreads: Tensor, prior: dict[str, Any], learned: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Far values come closer if their roundoff would show in the one covariance."""
+        scale, fence, places = learned["scale"], learned["fence"], {}
+        if _tied_count(spreads / scale, prior) < ROUNDOFF / MOST_ROUNDOFF:
+            chunks = map(numeric_columns.matrix, self._select(table, learned["columns"]).chunks())
+            for j, cells in enumerate(gaps.far_cells(chunks, fence)):
+                if len(cells):
+                    places[j] = gaps.closer(cells, fence[:, j])
+                    offsets = gaps.moved(cells[:, None], {0: places[j]}) - learned["centre"][j]
+                    spreads[j] = scale[j].hypot(offsets.norm() / len(table) ** 0.5)
+        if (count := _tied_count(spreads / scale, prior)) < ROUNDOFF:
+            raise InputError(f"covariance=tied cannot resolve these rows; use full. {learned['remarks'][0]}")
+        return {"count": min(prior["count"], count), "places": places}
+
 
 def _without_far_values(x: Tensor, fence: Tensor, learned: dict[str, Any]) -> dict[str, Any]:
     """The centre and scale of the values inside the fence: a sentinel's would squash all other rows."""
@@ -137,12 +163,10 @@ def _without_far_values(x: Tensor, fence: Tensor, learned: dict[str, Any]) -> di
     return {"centre": centre, "scale": scale, "fence": fence, "remarks": [remark]}
 
 
-def _tied_count(spreads: Tensor, prior: dict[str, Any], learned: dict[str, Any]) -> float:
+def _tied_count(spreads: Tensor, prior: dict[str, Any]) -> float:
     """A count that keeps far means out of the one covariance, to which each adds count × its square."""
     squares = spreads.square() if prior["stretch"] is None else spreads.square() @ prior["stretch"].square()
-    if (count := float((prior["variances"] / squares).min()) / 2) < ROUNDOFF:
-        raise InputError(f"covariance=tied cannot resolve these rows; use full. {learned['remarks'][0]}")
-    return count
+    return float((prior["variances"] / squares).min()) / 2
 
 
 def _on_rounding(steps: Tensor, learned: dict[str, Any]) -> list[str]:

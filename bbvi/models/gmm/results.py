@@ -15,7 +15,7 @@ from bbvi.core.presenter import Presenter
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.figures import Figure
 from bbvi.models import latent_figures
-from bbvi.models.gmm import figures
+from bbvi.models.gmm import figures, gaps
 from bbvi.models.gmm.density import MixtureDensity
 from bbvi.models.gmm.likelihood import LOCATION_SD
 
@@ -25,10 +25,13 @@ LABEL_DRAWS = 32
 class MixtureResults(MixtureDensity, Presenter):
     def report(self, draws: Values) -> Values:
         own = self.components().report(draws, self.learned["centre"], self.in_data_units)
+        if places := self.learned["places"]:
+            own["means"] = gaps.moved(own["means"], places, back=True)
         return {"weights": self.weights(Given(draws)).exp(), **own}
 
     def report_observed(self, values: Tensor, batch: Batch) -> tuple[Tensor, list[str]]:
-        return self.learned["centre"] + self.in_data_units(values), self.learned["columns"]
+        cells = self.learned["centre"] + self.in_data_units(values)
+        return gaps.moved(cells, self.learned["places"], back=True), self.learned["columns"]
 
     def dims(self) -> dict[str, list[str]]:
         cells = ["cluster", "column"]
