@@ -220,7 +220,7 @@ def test_default_columns_and_new_rows():
 def test_degenerate_data_gives_a_finite_fit(x, inference):
     posterior = bbvi.fit(GaussianMixture(5), x, inference=inference)
     assert np.isfinite(posterior.elbo)
-    assert np.isfinite(posterior.summary().iloc[:, 1:]).all(axis=None)
+    assert np.isfinite(posterior.summary().loc[:, "mean":"q95"]).all(axis=None)
 
 
 @pytest.mark.parametrize(
