@@ -6,6 +6,7 @@ from pathlib import Path
 
 SUITES = (
     "posteriors",
+    "posteriors.structured",
     "regressions",
     "formulas",
     "calibration",

@@ -340,8 +340,8 @@ class Nesting(Stage, kind="nested"):
     def epochs(self, problem: Problem, update: Any) -> float:
         return 1.0
 
-    def after(self, problem: Problem, update: FamilyUpdate) -> list[Stage]:
-        if not (update.stationary and update.bounds[-1] > problem.ending.bound - 3 * _slack(problem)):
+    def after(self, problem: Problem, update: Nested) -> list[Stage]:
+        if not (update.stationary and update.log_evidence > problem.ending.bound - 3 * _slack(problem)):
             return _gaussian_after_all(problem)
         problem.ending = Ending(update.bounds[-1], 0.0, converged=True, stationary=True)
         return [*_jumps(problem), Diagnose()]

@@ -26,7 +26,7 @@ def find_scales(target: Target, frame: Gaussian, random: torch.Generator) -> dic
     scales, it must also have a strong effect, with the same sign in many directions.
     """
     places, short = target.layout.places(), [s for s in target.layout.globals if s.size <= LONGEST_SCALE]
-    fixed = [site.name for site in short if is_bounded(target, site.name) and not site.recentred]
+    fixed = [site.name for site in short if _is_bounded(target, site.name) and not site.recentred]
     others = sorted((name for name in places if name not in fixed), key=lambda name: len(places[name]))
     free = [site.name for site in short if site.name in others[:-1]]
     bounded, unbounded = ([j for name in names for j in places[name].tolist()] for names in (fixed, free))
@@ -42,7 +42,7 @@ def find_scales(target: Target, frame: Gaussian, random: torch.Generator) -> dic
     return dict(sorted(scales.items(), key=lambda item: -item[1])[:MOST_SCALES])
 
 
-def is_bounded(target: Target, name: str) -> bool:
+def _is_bounded(target: Target, name: str) -> bool:
     return bijection(target.joint.trace.priors[name]) is not identity_transform
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bbvi import memory
-from bbvi.auto.scales import STRONG, find_scales, gradients, is_bounded
+from bbvi.auto.scales import STRONG, find_scales, gradients
 from bbvi.core.target import Target
 from bbvi.families.gaussian import Gaussian
 from bbvi.families.sparse import Factors
@@ -26,8 +26,8 @@ NUDGE = 0.1  # in conditional sds, of the differences that show the Hessian's pa
 FEWEST_PROBES, MOST_PROBES = 512, 4096  # that the survey of that pattern may take, whatever they cost
 DRAWS, MOST_DRAWS = 16, 64  # of q(u | θ); the Hessian is averaged over the first number
 # Budgets, in the nominal seconds of `Target.cost`.
-SURVEY_BUDGET, DRAWS_BUDGET, EXPLORATION_BUDGET = 2.0, 0.001, 0.3
-AVERAGING_BUDGET = {"optional": 0.005, "beside pulls": 0.02, "needed": 0.2}  # for one Hessian
+SURVEY_BUDGET, DRAWS_BUDGET, EXPLORATION_BUDGET = 3.0, 0.001, 0.3
+AVERAGING_BUDGET, NEEDED_AVERAGING_BUDGET = 0.005, 0.2  # for one Hessian
 SECONDS_A_NUMBER = 1e-6  # of a factor, to factorise and solve with
 BASIS_NUMBERS = 400_000  # in all the factors that q mixes, unless it needs more
 COPIES = 100  # of one factor's numbers that a fit may hold at once
@@ -60,11 +60,13 @@ def nested(estimator: Estimator, frame: Gaussian, seed: int) -> Nested | None:
         return None
     noise = _noise(target.affordable(DRAWS_BUDGET, DRAWS, MOST_DRAWS), len(inner), random)
     profile = Profile(target, torch.cat([scales, inner[elimination.order]]), elimination, noise)
-    # The Hessian at the mean serves where u is log-concave. Local scales and products of latents are not.
-    concave, recentred = profile.is_concave(starts), target.layout.recentred
-    budget = AVERAGING_BUDGET["optional" if concave else "beside pulls" if recentred else "needed"]
-    averaged = target.cost(DRAWS * elimination.probes) < budget
-    if not concave and (not averaged or _has_local_scales(target, profile.order[len(scales) :])):
+    # The Hessian at the mean serves where u is log-concave. Where it is not, as with local scales or products
+    # of latents, pulls do as well for less if the model has any.
+    concave = profile.is_concave(starts)
+    averaged = target.cost(DRAWS * elimination.probes) < (
+        AVERAGING_BUDGET if concave else NEEDED_AVERAGING_BUDGET
+    )
+    if not concave and (target.layout.recentred or not averaged):
         return None
     profile.curving = noise[:DRAWS] if averaged else 0 * noise[:1]
     evaluations = len(profile.curving) * (elimination.probes + 1) + 3 * len(noise)
@@ -76,40 +78,38 @@ def nested(estimator: Estimator, frame: Gaussian, seed: int) -> Nested | None:
     return Nested(estimator, frame, profile, starts, Effort(points, basis, leaps=affordable > 2 * count))
 
 
-def _has_local_scales(target: Target, inner: Tensor) -> bool:
-    """Whether a re-centred latent may have a scale among the u, which only its pull would follow."""
-    places = target.layout.places()
-    bounded = (name for name in places if is_bounded(target, name))
-    return bool(target.layout.recentred) and any(torch.isin(places[name], inner).any() for name in bounded)
-
-
 def _elimination(target: Target, frame: Gaussian, inner: Tensor, random: torch.Generator) -> Elimination:
     sd, own = frame.conditional_sd(), inner.cpu().numpy()
-    point = frame.loc + NUDGE * sd * torch.randn(len(sd), generator=random)
+    # Entries can underflow at a stray fit, so this is the sum of the Hessians at both starts.
+    points = _guesses(target, frame)[:, None] + NUDGE * sd * torch.randn(len(sd), generator=random)
 
     def product(vectors: Tensor) -> Tensor:
         moves = torch.zeros(len(vectors) + 1, len(sd))
         moves[1:, inner] = NUDGE * vectors
-        found = (sd * gradients(target, point + sd * moves))[:, inner]
-        return (found[0] - found[1:]) / NUDGE
+        found = (sd * gradients(target, points + sd * moves))[..., inner]
+        return (found[:, :1] - found[:, 1:]).nan_to_num(0.0, 0.0, 0.0).sum(0) / NUDGE
 
     latents = [np.flatnonzero(np.isin(own, place.cpu().numpy())) for place in target.layout.places().values()]
-    allowed = target.affordable(SURVEY_BUDGET, FEWEST_PROBES, MOST_PROBES)
+    allowed = target.affordable(SURVEY_BUDGET / len(points), FEWEST_PROBES, MOST_PROBES)
     survey = Survey(product, len(inner), allowed, random.initial_seed())
     return Elimination.of(survey.sparsity(latents, np.flatnonzero(own < frame.structure.dense)))
 
 
-def _starts(target: Target, frame: Gaussian, scales: Tensor, inner: Tensor, elimination: Elimination) -> Fits:
+def _guesses(target: Target, frame: Gaussian) -> Tensor:
     """The rough fit, and the model's own start: steps that ignore the structure can lead far astray."""
-    layout, start, sd = target.layout, target.joint.trace.start, frame.conditional_sd()[inner]
-    locs = torch.stack([frame.loc, layout.pack({site.name: start[site.name] for site in layout.globals})])
+    layout, start = target.layout, target.joint.trace.start
+    return torch.stack([frame.loc, layout.pack({site.name: start[site.name] for site in layout.globals})])
+
+
+def _starts(target: Target, frame: Gaussian, scales: Tensor, inner: Tensor, elimination: Elimination) -> Fits:
+    locs, sd = _guesses(target, frame), frame.conditional_sd()[inner]
     sds = torch.stack([sd, NUDGE * sd])
     factors = Factors(
         locs[:, inner],
         sds.log(),
         torch.zeros(2, len(elimination.levels.rows)),
         torch.zeros(2, *elimination.supports.shape),
-        torch.eye(elimination.core).repeat(2, 1, 1),
+        torch.eye(*elimination.core).repeat(2, 1, 1),
     )
     precisions = sds[:, elimination.rows] ** -2 * (elimination.rows == elimination.columns)
     return Fits(locs[:, scales], torch.full((2,), -math.inf), precisions, factors)

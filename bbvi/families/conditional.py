@@ -86,12 +86,12 @@ class Conditional:
         raise NotImplementedError
 
     def factors(self, scores: Tensor, scales: Tensor) -> tuple[Factors, Tensor]:
-        """Those of q(u | θ), and the weights that mix their core."""
+        """Those of q(u | θ), and the weights that mix their entries and core."""
         weights = self.shapes.weights(scores)
         log_sd = self.sizes.weights(scales / self.marginal.shape.sum(1)) @ self.basis.log_sd
         mean, _, entries, ties, core = self.basis
         ties = torch.tensordot(weights, ties, 1)
-        return Factors(weights @ mean, log_sd, (entries.T @ weights.T).T, ties, core), weights
+        return Factors(weights @ mean, log_sd, entries, ties, core), weights
 
     @property
     def seconds(self) -> float:

@@ -20,11 +20,14 @@ class Levels(NamedTuple):
     columns: Tensor
     counts: Tensor  # of the entries in each level
 
-    def solve(self, entries: Tensor, vectors: Tensor, transposed: bool) -> Tensor:
-        """(I − A)⁻¹ or its transpose, for ``entries`` (batch, entries) and ``vectors`` (batch, draws, n)."""
+    def solve(self, entries: Tensor, weights: Tensor | None, vectors: Tensor, transposed: bool) -> Tensor:
+        """(I − A)⁻¹ or its transpose, with the arguments of `Root`. ``entries`` get no gradient."""
         if not len(self.rows):
             return vectors
-        return _Substitution.apply(entries.T, vectors.permute(2, 0, 1), self, transposed).permute(1, 2, 0)
+        ends = (self.columns, self.rows) if transposed else (self.rows, self.columns)
+        steps = list(zip(*(part.split(self.counts.tolist()) for part in (*ends, entries.T)), strict=True))
+        steps = steps[::-1] if transposed else steps
+        return _Substitution.apply(vectors.permute(2, 0, 1), weights, steps).permute(1, 2, 0)
 
 
 class Factors(NamedTuple):
@@ -34,13 +37,14 @@ class Factors(NamedTuple):
     log_sd: Tensor  # log s
     entries: Tensor  # of A
     ties: Tensor  # each w: a dense term of rank one, such as a soft sum-to-zero constraint
-    core: Tensor  # (I − A)⁻¹ among the first coordinates
+    core: Tensor  # (I − A)⁻¹ in the core's columns, down to the last row of any level that has most of them
 
 
 class Root:
     """The map T from standard normal noise to offsets from the mean, for vectors (batch, draws, n).
 
-    With ``weights`` (batch, basis) the core is a basis, which they mix without forming each matrix.
+    With ``weights`` (batch, basis) there is one draw, and the entries and the core are a basis for them to
+    mix. No matrix is then formed for each draw.
     """
 
     def __init__(self, levels: Levels, factors: Factors, weights: Tensor | None = None) -> None:
@@ -56,47 +60,52 @@ class Root:
     def times(self, noise: Tensor) -> Tensor:
         for squeeze in reversed(self.squeezes):
             noise = noise - (noise * squeeze).sum(2, keepdim=True) * squeeze
-        mixed = self._through_core(self.sd * noise, self.factors.core.mT)
-        return self.levels.solve(self.factors.entries, mixed, transposed=False)
+        height, width = self.factors.core.shape[1:]
+        scaled = self.sd * noise
+        through = self._product(scaled[..., :width], self.factors.core.mT)
+        parts = through[..., :width], through[..., width:] + scaled[..., width:height], scaled[..., height:]
+        return self.levels.solve(self.factors.entries, self.weights, torch.cat(parts, 2), transposed=False)
 
     def whiten(self, gradients: Tensor) -> Tensor:
         """Tᵀ: gradients with respect to the noise."""
-        gradients = self.levels.solve(self.factors.entries, gradients, transposed=True)
-        gradients = self.sd * self._through_core(gradients, self.factors.core)
+        height, width = self.factors.core.shape[1:]
+        solved = self.levels.solve(self.factors.entries, self.weights, gradients, transposed=True)
+        gradients = self.sd * torch.cat(
+            [self._product(solved[..., :height], self.factors.core), solved[..., width:]], 2
+        )
         for squeeze in self.squeezes:
             gradients = gradients - (gradients * squeeze).sum(2, keepdim=True) * squeeze
         return gradients
 
-    def _through_core(self, vectors: Tensor, matrices: Tensor) -> Tensor:
-        head, rest = vectors.tensor_split([matrices.shape[-1]], 2)
+    def _product(self, vectors: Tensor, matrices: Tensor) -> Tensor:
         if self.weights is None:
-            return torch.cat([head @ matrices, rest], 2)
-        each = torch.bmm(head[:, 0].expand(len(matrices), -1, -1), matrices)
-        return torch.cat([(each * self.weights.T[..., None]).sum(0)[:, None], rest], 2)
+            return vectors @ matrices
+        return (self.weights[..., None] * vectors).flatten(1)[:, None] @ matrices.flatten(0, 1)
 
 
 class _Substitution(torch.autograd.Function):
     """Level by level and in place, with the coordinates on the first axis so that gathers read whole rows."""
 
     @staticmethod
-    def forward(ctx: Any, entries: Tensor, vectors: Tensor, levels: Levels, transposed: bool) -> Tensor:
-        entries, solved = entries.contiguous(), vectors.clone(memory_format=torch.contiguous_format)
-        ends = (levels.columns, levels.rows) if transposed else (levels.rows, levels.columns)
-        steps = list(zip(*(part.split(levels.counts.tolist()) for part in (*ends, entries)), strict=True))
+    def forward(ctx: Any, vectors: Tensor, weights: Tensor | None, steps: list[tuple[Tensor, ...]]) -> Tensor:
+        solved = vectors.clone(memory_format=torch.contiguous_format)
         flat = solved.flatten(1)
-        for into, source, values in reversed(steps) if transposed else steps:
+        for into, source, entries in steps:
+            values = entries if weights is None else entries @ weights.T
             flat.index_add_(0, into, solved.index_select(0, source).mul_(values[..., None]).flatten(1))
-        ctx.save_for_backward(entries, solved)
-        ctx.levels, ctx.transposed, ctx.steps = levels, transposed, steps
+        ctx.save_for_backward(solved, weights)
+        ctx.steps = steps
         return solved
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        entries, solved = ctx.saved_tensors
-        adjoint = _Substitution.apply(entries, gradient, ctx.levels, not ctx.transposed)
-        slopes = [
-            adjoint.index_select(0, into).mul_(solved.index_select(0, source))
-            for into, source, _ in ctx.steps
-        ]
-        products = torch.cat(slopes)
-        return products.sum(2) if products.shape[2] > 1 else products[..., 0], adjoint, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        solved, weights = ctx.saved_tensors
+        adjoint, slopes = (
+            gradient[..., 0].clone(memory_format=torch.contiguous_format),
+            torch.zeros_like(weights),
+        )
+        for into, source, entries in reversed(ctx.steps):
+            arriving = adjoint.index_select(0, into)
+            slopes.addmm_(solved[..., 0].index_select(0, source).mul_(arriving).T, entries)
+            adjoint.index_add_(0, source, arriving.mul_(entries @ weights.T))
+        return adjoint[..., None], slopes, None

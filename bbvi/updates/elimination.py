@@ -25,7 +25,7 @@ class Elimination(NamedTuple):
 
     order: Tensor  # the pattern's own number for each
     levels: Levels
-    core: int
+    core: tuple[int, int]  # the shape of `Factors.core`
     colours: Tensor  # columns of one colour are probed together
     rows: Tensor  # H's entry at (row, column) is in that row of the probe of that column's colour
     columns: Tensor
@@ -65,7 +65,7 @@ class Elimination(NamedTuple):
         entries = entries * (
             1 + JITTER * ((self.rows == self.columns) & torch.isin(self.rows, self.pivots[:, 0]))
         )
-        if self.core == size:
+        if self.core[1] == size:
             matrices = entries.new_zeros(count, size, size)
             matrices[:, self.rows, self.columns] = matrices[:, self.columns, self.rows] = entries
             lower, failed = torch.linalg.cholesky_ex(matrices.flip(1, 2))
@@ -78,12 +78,14 @@ class Elimination(NamedTuple):
         else:
             found = zip(*(self._sparse(each) for each in entries.cpu().numpy()), strict=True)
             log_sd, outer, inner = (entries.new_tensor(np.array(part)) for part in found)
-        core = torch.linalg.solve_triangular(inner, torch.eye(self.core), upper=False, unitriangular=True)
+        square, below = inner.tensor_split([self.core[1]], 1)
+        core = torch.linalg.solve_triangular(square, torch.eye(self.core[1]), upper=False, unitriangular=True)
+        core = torch.cat([core, -below @ core], 1)
         return Factors(torch.zeros_like(log_sd), log_sd, outer, ties, core)
 
     def _sparse(self, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """log s, the entries of A, and I − A in the core, from an LU factorisation without pivoting."""
-        size, core = len(self.order), self.core
+        size, (height, width) = len(self.order), self.core
         rows, columns, later, earlier = (
             size - 1 - index.cpu().numpy() for index in (self.rows, self.columns, *self.levels[:2])
         )
@@ -92,16 +94,16 @@ class Elimination(NamedTuple):
             found = splu(half + half.T, "NATURAL", 0.0, options={"SymmetricMode": True})
             pivots, place = found.U.diagonal(), found.perm_c
             if (pivots > 0).all() and (found.perm_r == place).all():
-                lower, last = sparse.csc_array(found.L), place[::-1][:core]
+                lower, last = sparse.csc_array(found.L), place[::-1][:height]
                 lower.sort_indices()
                 outer = -lower[place[earlier], place[later]] if len(later) else np.zeros(0)
-                return -np.log(pivots[place][::-1]) / 2, outer, lower[:, last][last].toarray().T
+                return -np.log(pivots[place][::-1]) / 2, outer, lower[:, last][last[:width]].toarray().T
         except RuntimeError:  # singular
             pass
-        return np.full(size, np.nan), np.zeros(len(later)), np.eye(core)
+        return np.full(size, np.nan), np.zeros(len(later)), np.eye(height, width)
 
 
-def _levels(graph: sparse.csr_array) -> tuple[np.ndarray, Levels, int]:
+def _levels(graph: sparse.csr_array) -> tuple[np.ndarray, Levels, tuple[int, int]]:
     """Eliminate sets of unconnected coordinates of low degree, for as long as that makes draws cheaper."""
     sets: list[np.ndarray] = []
     left, pairs = np.arange(graph.shape[0]), [np.zeros((2, 0), int)]
@@ -118,9 +120,11 @@ def _levels(graph: sparse.csr_array) -> tuple[np.ndarray, Levels, int]:
         sets.insert(0, left[chosen])
         pairs.insert(0, np.stack([left[chosen][rows], left[rest][columns]]))
         graph, left = sparse.csr_array(graph[rest][:, rest] + links.T @ links), left[rest]
-    order = np.concatenate([left, *sets])
+    order, height = np.concatenate([left, *sets]), len(left)
+    if sets and ENTRY_COST * pairs[0].shape[1] > len(sets[0]) * len(left):  # its rows are dense enough
+        height, pairs = height + len(sets[0]), pairs[1:]
     rows, columns = torch.tensor(np.argsort(order)[np.concatenate(pairs, 1)])
-    return order, Levels(rows, columns, torch.tensor([pair.shape[1] for pair in pairs])), len(left)
+    return order, Levels(rows, columns, torch.tensor([pair.shape[1] for pair in pairs])), (height, len(left))
 
 
 def _colours(graph: sparse.csr_array, pivots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

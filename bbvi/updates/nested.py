@@ -31,7 +31,7 @@ RADIUS = 1.5  # of its points, in sds; much nearer, and the fits' own errors wou
 WIDEST_CHANGE = 3.0  # of θ's sd in one step
 LONGEST_STEP = 1.0  # of a log scale, unless its sd allows more
 STRIDES = (0.3, 1.0, 2.0)  # multiples of Newton's step
-LEAP = 2.5  # in a log scale, tried once: a term that is shrunk to nothing can be a local peak
+LEAPS = (-2.5, 2.5)  # in a log scale, tried once: a term that is shrunk to nothing can be a local peak
 NEAR_PEAK = 1.0  # nats
 # The exploration, in normal scores of θ.
 REACH, WIDENING = 3.0, 1.4  # of its points along each scale, and of those at random
@@ -75,6 +75,12 @@ class Nested(FamilyUpdate):
         self.bounds.append(estimate.elbo)
         return estimate
 
+    @property
+    def log_evidence(self) -> float:
+        """By Laplace's method in θ. A rare wild draw can spoil the ELBO, but not this."""
+        centre = self.marginal.at(torch.zeros(self.size))[1]
+        return float(self.fits.log_density.max() + centre) + self.size * math.log(2 * math.pi) / 2
+
     def snapshot(self) -> dict[str, Any]:
         return {
             "fits": [*self.fits[:3], *self.fits.factors],
@@ -99,7 +105,7 @@ class Nested(FamilyUpdate):
                 break
         self.converged = not (self.size and self.fits.log_density.isfinite())
         if self.effort.leaps and not self.converged:
-            self._add(self.fits.scales + LEAP * torch.cat([torch.eye(self.size), -torch.eye(self.size)]))
+            self._add(self.fits.scales + torch.cat([leap * torch.eye(self.size) for leap in LEAPS]))
 
     def _search(self) -> None:
         """A quadratic through points around the best so far, and a line search along its Newton step."""
@@ -130,7 +136,15 @@ class Nested(FamilyUpdate):
         before, count = self.marginal, self.effort.points
         scattered = WIDENING * _quasi_normal(count, self.size, self.explorations * count)
         noise = torch.cat([REACH * before.root, -REACH * before.root, scattered])
+        peak = self.fits.log_density.max()
         self._add(before.at(noise @ before.root.T)[0])
+        if (
+            self.fits.log_density.max() > peak + 2 * NEAR_PEAK * self.profile.slack
+            and self.searches < MOST_SEARCHES
+        ):
+            sd = before.shape.sum(1, keepdim=True) * before.root  # the search had stopped on a plateau
+            self.marginal, self.peaked = Marginal.gaussian(self._best().scales[0], sd @ sd.T), False
+            return
         self.marginal, self.explorations = _matched(before, self.fits), self.explorations + 1
         far = torch.tensor([[-2.0], [2.0]]).expand(2, self.size)
         moved = (self.marginal.scores(before.at(far)[0]) - far).abs().max()
@@ -150,7 +164,11 @@ class Nested(FamilyUpdate):
         starts = [nearest.factors]
         if known.sum() > 1:
             factors, weights = self._conditional().factors(self.marginal.scores(scales), scales)
-            starts.append(factors._replace(core=torch.tensordot(weights, factors.core, 1)))
+            starts.append(
+                factors._replace(
+                    entries=weights @ factors.entries, core=torch.tensordot(weights, factors.core, 1)
+                )
+            )
         return self.profile(scales, nearest.precisions, starts, self.fits.log_density.max().item())
 
     def _conditional(self) -> Conditional:
@@ -161,7 +179,13 @@ class Nested(FamilyUpdate):
         shapes, combinations = Interpolation.through(marginal.scores(scales), means, trust, most)
         sizes, own = Interpolation.through(scales / marginal.shape.sum(1), factors.log_sd, trust, most)
         basis = Factors(*(torch.tensordot(combinations, part, 1) for part in factors))
-        basis, levels = basis._replace(log_sd=own @ factors.log_sd), self.profile.elimination.levels
+        # Laid out as `transport` reads them.
+        basis = basis._replace(
+            log_sd=own @ factors.log_sd,
+            entries=basis.entries.T.contiguous().T,
+            core=basis.core.mT.contiguous().mT,
+        )
+        levels = self.profile.elimination.levels
         return Conditional(self.frame, self.profile.order, marginal, shapes, sizes, levels, basis)
 
 

@@ -20,7 +20,7 @@ from bbvi.updates.elimination import Elimination
 from bbvi.updates.sparsity import PROBE_ELEMENTS
 
 MOST_SWEEPS, MEAN_STEPS = 6, 3
-RATES = (1.0, 0.5, 0.15, 0.02)  # of a step of the precision toward the Hessian, tried in turn
+RATES = (1.0, 0.999, 0.4, 0.05)  # of a step of the precision toward the Hessian, tried in turn
 INFLATION = 1e-4  # of the Hessian's diagonal at the lower rates; more than the error of its differences
 # In nats: the gain of a last sweep, of a step not worth checking, and the loss that chance explains.
 SETTLED, SMALL_GAIN, CHANCE = 0.5, 0.05, 2.0

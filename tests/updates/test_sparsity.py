@@ -1,5 +1,7 @@
 """Patterns, probes and factors of sparse precisions, against dense linear algebra."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -78,7 +80,7 @@ def test_a_chain_takes_few_levels_and_linear_memory():
     matrix = 2.5 * torch.eye(size) - torch.ones(size - 1).diag(1) - torch.ones(size - 1).diag(-1)
     elimination = Elimination.of(surveyed(matrix)[0])
     assert len(elimination.levels.counts) < 12
-    assert len(elimination.levels.rows) + elimination.core**2 < 3 * size
+    assert len(elimination.levels.rows) + math.prod(elimination.core) < 3 * size
 
 
 def test_a_dense_matrix_is_given_up_within_the_allowance():
@@ -95,8 +97,10 @@ def test_an_indefinite_matrix_gives_nan(size):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_gradient_of_a_solve(transposed):
-    levels, random = root_of(precision(120, 150, 0, 0))[2].levels, generator(0)
-    entries = 0.3 * torch.randn(2, len(levels.rows), generator=random)
-    inputs = entries.requires_grad_(), torch.randn(2, 3, 120, generator=random).requires_grad_()
-    assert len(levels.rows)
-    assert torch.autograd.gradcheck(lambda *given: levels.solve(*given, transposed), inputs, fast_mode=True)
+    levels, random = root_of(precision(200, 300, 0, 0))[2].levels, generator(0)
+    entries = 0.3 * torch.randn(4, len(levels.rows), generator=random)
+    inputs = [torch.randn(shape, generator=random).requires_grad_() for shape in ((2, 4), (2, 1, 200))]
+    assert len(levels.counts) > 2
+    assert torch.autograd.gradcheck(
+        lambda *given: levels.solve(entries, *given, transposed), inputs, fast_mode=True
+    )
