@@ -55,21 +55,21 @@ class Nested(FamilyUpdate):
         self.estimator, self.frame, self.profile, self.effort = estimator, frame, profile, effort
         self.fits, self.size = starts, starts.scales.shape[1]
         rows = frame.whiten((profile.order[: self.size, None] == torch.arange(len(frame.loc))).to(frame.loc))
-        least = torch.eye(self.size) / (2 * len(frame.loc))  # the variance of a log scale, given all else
-        self.marginal = Marginal.gaussian(starts.scales[0], rows @ rows.T + least)
+        covariance = rows @ rows.T
+        # A rough fit can leave a log scale narrower than it is even given all the other latents.
+        least = (WIDEST_CHANGE**2 * covariance.diagonal()).clamp(max=0.5 / len(frame.loc))
+        self.marginal = Marginal.gaussian(starts.scales[0], covariance + least.diag_embed())
         self.searches, self.explorations, self.peaked = 0, 0, False
         self.family, self.bounds = Family(frame, {}), []
 
     def step(self, batch: Batch | None = None) -> Estimate:
-        if not self.bounds:
-            self._settle()
-        elif self.peaked:
-            self._explore()
-        else:
-            self._search()
-        if self.fits.log_density.isfinite().any():
-            self.family = Family(self._conditional(), {})
-            self.stationary = self.converged and self.searches < MOST_SEARCHES
+        try:
+            (self._explore if self.peaked else self._search if self.bounds else self._settle)()
+            if self.fits.log_density.isfinite().any():
+                self.family = Family(self._conditional(), {})
+                self.stationary = self.converged and self.searches < MOST_SEARCHES
+        except torch.linalg.LinAlgError:  # log p(θ) is too rugged to have a width
+            self.converged = True
         noise = torch.nn.functional.pad(self.profile.noise, (self.size, 0))[:, self.profile.places]
         estimate = self.estimator(self.family, Noise(noise, {}))
         self.bounds.append(estimate.elbo)

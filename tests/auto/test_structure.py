@@ -10,6 +10,7 @@ from torch.distributions import HalfCauchy, HalfNormal, Normal, constraints
 import bbvi
 from bbvi.auto import structure
 from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.families.marginal import Marginal
 from bbvi.torch_state import generator, scope
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
@@ -140,6 +141,16 @@ def test_local_scales_are_left_to_the_pulls():
 
     y = np.random.default_rng(0).normal(size=60) + 6.0 * (np.arange(60) < 5)
     assert bbvi.fit(model, {"y": y}, observed="y", seed=0, max_steps=14).metrics["family"] == "structured"
+
+
+def test_a_failed_factorisation_leaves_the_model_to_a_gaussian(monkeypatch):
+    def fail(*_):
+        raise torch.linalg.LinAlgError
+
+    monkeypatch.setattr(Marginal, "matching", fail)
+    posterior = bbvi.fit(centred, SCHOOLS, observed="y", seed=0)
+    assert posterior.metrics["family"] == "full_rank"
+    assert posterior.converged
 
 
 def test_a_gaussian_gives_its_conditional_sds_and_widens_unchanged():
