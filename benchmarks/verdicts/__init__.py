@@ -1,7 +1,6 @@
 """Whether `reliable` tells right fits from wrong ones, on targets that are hard for a Gaussian."""
 
-from benchmarks.verdicts.densities import DENSITIES
 from benchmarks.verdicts.models import MODELS
 from benchmarks.verdicts.suite import run
 
-__all__ = ["DENSITIES", "MODELS", "run"]
+__all__ = ["MODELS", "run"]
