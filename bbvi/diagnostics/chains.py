@@ -17,6 +17,7 @@ from bbvi.diagnostics.relabelling import Relabelling
 from bbvi.diagnostics.state import Pullback, State
 from bbvi.families.family import Family, Noise
 
+POOREST = 0.1  # the share of q's draws that start no chain: it could be stuck where the density is steep
 WIDE_EVERY = 4  # one superchain in so many starts wide
 STRETCHES = (3.0, 2.0, 1.4)  # the first that leaves its density within reach
 MOST_FALL = 50.0  # nats below the least log ratio of q's own starts
@@ -45,7 +46,7 @@ class Chains:
         superchain = torch.arange(count) % superchains(count)
         self.wide = superchain % WIDE_EVERY == 0
         self.state = self._starts(family, start, superchain)
-        spread = (start.log_ratios - start.log_ratios.median()).abs().mean().item()
+        spread = (start.log_ratios.quantile(1 - POOREST) - start.log_ratios.quantile(POOREST)).item() / 2
         moves = pullback.target.layout.size > 0
         self.hamiltonian = Hamiltonian(pullback, self.state, spread, most_steps, smooth) if moves else None
         self.relabelling = Relabelling(pullback, self.state) if self.state.labels else None
@@ -111,7 +112,8 @@ class Chains:
         return sum(each.reshape(self.count, -1).sum(1) for each in logs)
 
     def _starts(self, family: Family, start: Importance, superchain: Tensor) -> State:
-        noise, labels = start.noise[superchain], {k: v[superchain] for k, v in start.labels.items()}
+        rows = (start.log_ratios >= start.log_ratios.quantile(POOREST)).nonzero()[superchain, 0]
+        noise, labels = start.noise[rows], {name: value[rows] for name, value in start.labels.items()}
         state, waiting = self.pullback(noise, labels, gradient=True), self.wide
         least = state.log_ratios.min() - MOST_FALL
         uniforms = family.independent_noise(superchains(self.count), self.pullback.random).uniforms

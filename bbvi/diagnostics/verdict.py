@@ -39,7 +39,6 @@ class Diagnosis:
     parts: list[Part]
     problem: str | None = None  # why it is not reliable
     remark: str | None = None  # on means and sds that the draws do not measure
-    only_moments = False
 
     @property
     def reliable(self) -> bool:
@@ -63,7 +62,7 @@ class Examiner:
         fits = max(POOL_ELEMENTS // size, min(MOST_POOL_ELEMENTS // size, 2 * limits.LEAST_ESS))
         self.room = max(FEWEST_DRAWS, int(max(1.0, effort) * min(fits, MOST_DRAWS * 2)))
 
-    def diagnose(self, *, correct: bool, hasty: bool = False) -> Diagnosis:
+    def diagnose(self, *, correct: bool) -> Diagnosis:
         """Without ``correct`` the draws stay q's, weighted if they can be, and chains only check them."""
         importance = self._weigh()
         weighed, size = self._weighed(importance), self.target.layout.size

@@ -1,6 +1,5 @@
 """Whether `reliable` tells right fits from wrong ones, on targets that are hard for a Gaussian."""
 
-from benchmarks.verdicts.models import MODELS
 from benchmarks.verdicts.suite import run
 
-__all__ = ["MODELS", "run"]
+__all__ = ["run"]
