@@ -13,6 +13,10 @@ MOST_NAMED = 3
 
 
 def of_weights(importance: Importance) -> str:
+    if importance.even:
+        return (
+            f"q is close to the posterior, but its {len(importance.weights)} draws are too few for quantiles."
+        )
     return (
         "q differs from the posterior, and importance weights cannot correct it "
         f"(k-hat {importance.khat:.2f}, "
@@ -33,7 +37,7 @@ def of_tails(names: list[str], heavy: np.ndarray) -> str:
 
 
 def of_chains(found: Correction, names: list[str], discrete: np.ndarray) -> str:
-    ess, r_hat, _ = mixing = found.mixing
+    mixing, ess, r_hat = found.mixing, found.mixing.ess, found.mixing.r_hat
     if not found.sound:
         return (
             f"{found.divergent:.0%} of the chains' trajectories diverge; {names[ess.argmin()]} mixes worst. "

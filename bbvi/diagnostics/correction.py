@@ -21,8 +21,9 @@ from bbvi.families.family import Family
 COUNTS = (256, 128, 64, 32, 16)  # of chains
 WARM_UP, FEWEST_ITERATIONS = 8, 12
 FEWEST_STEPS = 2  # in a trajectory, for chains to be worth starting
+DRAWS_AN_ESS, MARGIN = 2.0, 1.2  # what is first assumed, and allowed for in later forecasts
 LEAST_GROWTH, MOST_GROWTH = 1.25, 3.0  # of the draws, from one look at them to the next
-LONGER, LONGEST = 1.4, 6.0  # trajectories grow so after each failure to mix, up to this length
+RESTART_GROWTH, WARM_SHARE = 4, 1 / 3  # of a run that starts again
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Correction:
 
     pool: Pool
     log_ratios: Tensor
-    chains: int
     mixing: Mixing
     divergent: float
 
@@ -73,44 +73,42 @@ def rounds(
 
     Chains that have mixed go on as they are. Otherwise their draws are dropped, and they warm up for longer.
     """
-    pullback, aim = chains.pullback, effort * limits.AIMED_ESS
-    aim = min(aim, chains.capacity * chains.count / 3)
+    pullback = chains.pullback
+    aim = min(effort * limits.AIMED_ESS, chains.capacity * chains.count / 3)
+    polishing = min(budget, effort * limits.POLISHING_BUDGET)
 
     def affordable(seconds: float) -> int:
+        """Iterations."""
         gradients = (effort * limits.MOST_GRADIENTS - pullback.gradients) / chains.steps
         return int(min((seconds - pullback.seconds) / chains.seconds, gradients))
 
-    polishing = min(budget, effort * limits.POLISHING_BUDGET)
-    planned = min(int(2 * aim / chains.count), affordable(polishing))
-    chains.warm_up(max(WARM_UP, planned // 6))
-    least = min(2 * limits.LEAST_ESS // chains.count, affordable(budget))
+    planned = min(int(DRAWS_AN_ESS * aim / chains.count), affordable(polishing))
+    chains.warm_up(max(WARM_UP, int(WARM_SHARE * planned / 2)))
+    least = min(int(DRAWS_AN_ESS * limits.LEAST_ESS / chains.count), affordable(budget))
     chains.sample(max(FEWEST_ITERATIONS, least, min(planned, affordable(polishing))))
     while True:
-        ratios, values = chains.draws()
-        pool = Pool(values, torch.full((len(ratios),), 1 / len(ratios), dtype=torch.float64))
-        found = Correction(
-            pool, ratios, chains.count, mixing(judged(pool.draws), chains.count), chains.divergent
-        )
-        yield found
-        r_hat = found.mixing.r_hat.max(initial=1)
-        if found.reliable and found.ess >= aim and r_hat <= limits.AIMED_R_HAT:
+        yield (found := _so_far(chains, judged))
+        r_hat, stable = found.mixing.r_hat.max(initial=1), found.divergent <= limits.AIMED_DIVERGENT
+        if found.reliable and stable and found.ess >= aim and r_hat <= limits.AIMED_R_HAT:
             return
         left = affordable(polishing if found.reliable else budget)
         # Among few effective draws R̂ is high by chance, and more of them are all that is needed.
-        mixed = found.sound and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
-        again = chains.sampled if mixed and r_hat <= limits.MOST_R_HAT + found.ess**-0.5 else 0
-        if again or left < 2 * chains.sampled:
-            wanted = (
-                aim if found.reliable or left > chains.sampled * aim / found.ess else 1.3 * limits.LEAST_ESS
-            )
-            growth = min(max(1.1 * wanted / found.ess, LEAST_GROWTH), MOST_GROWTH)
-            more = min(left, math.ceil(chains.sampled * (growth - 1)))
-            if more < chains.sampled * (LEAST_GROWTH - 1):
-                return
-            chains.sample(more)
-        else:
-            total = min(left, 4 * chains.sampled)
-            if chains.hamiltonian and found.sound:
-                chains.hamiltonian.length = min(LONGEST, LONGER * chains.hamiltonian.length)
-            chains.warm_up(total // 3)
-            chains.sample(max(FEWEST_ITERATIONS, min(total - total // 3, affordable(budget))))
+        agree = r_hat <= limits.MOST_R_HAT + found.ess**-0.5
+        mixed = stable and agree and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
+        if not mixed and left >= 2 * chains.sampled:
+            total = min(left, RESTART_GROWTH * chains.sampled)
+            chains.warm_up(int(WARM_SHARE * total), longer=stable)
+            chains.sample(max(FEWEST_ITERATIONS, min(int((1 - WARM_SHARE) * total), affordable(budget))))
+            continue
+        wanted = aim if found.reliable else max(found.mixing.least_ess, found.ess)
+        growth = min(max(MARGIN * wanted / found.ess, LEAST_GROWTH), MOST_GROWTH)
+        more = math.ceil(chains.sampled * (growth - 1))
+        if min(more, left) < chains.sampled * (LEAST_GROWTH - 1):
+            return
+        chains.sample(min(more, left))
+
+
+def _so_far(chains: Chains, judged: Callable[[Values], Values]) -> Correction:
+    ratios, values = chains.draws()
+    pool = Pool(values, torch.full((len(ratios),), 1 / len(ratios), dtype=torch.float64))
+    return Correction(pool, ratios, mixing(judged(pool.draws), chains.count), chains.divergent)

@@ -50,12 +50,12 @@ class Importance:
     @property
     def usable(self) -> bool:
         """Whether the weights can correct q."""
-        converges = self.khat < khat_limit(len(self.weights))
-        return self.even or (converges and self.effective_draws >= limits.LEAST_ESS)
+        converges = self.even or self.khat < khat_limit(len(self.weights))
+        return converges and self.effective_draws >= limits.LEAST_ESS
 
     @property
     def safe(self) -> bool:
-        """Whether they do so with room to spare."""
+        """Whether they are so even that q is unlikely to have missed anything."""
         finite_variance = self.khat < limits.SAFE_KHAT and self.efficiency > limits.SAFE_EFFICIENCY
         return self.even or (self.usable and finite_variance)
 

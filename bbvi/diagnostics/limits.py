@@ -7,9 +7,10 @@ a median has a standard error of 1.25 w / √n. `benchmarks/verdicts` measures h
 # What a reliable fit must meet.
 MOST_ERROR = 0.2  # against a reference, whose own noise must not carry an error of 0.3 below it
 LEAST_ESS = 250  # an error of 0.3 is then nearly four standard errors
+LEAST_ESS_A_CHAIN = 2  # with fewer a chain still remembers its start, however many chains there are
 MOST_R_HAT = 1.05  # superchains then differ by a third of an sd, and their mean by far less
 MOST_DRIFT = 0.05  # sds between the chains' halves, beyond noise; slow chains have further to go than that
-MOST_DIVERGENT = 0.01  # of trajectories; more mark a region that the chains cannot enter
+MOST_DIVERGENT = 0.02  # of trajectories; more mark a region that the chains cannot enter
 MOST_KHAT = 0.7  # above it weighted estimates converge too slowly to use (Vehtari et al. 2024)
 EVEN_EFFICIENCY = 0.9  # weights this even move nothing far, and their k̂ describes only noise
 LEAST_JUDGED = 0.02  # a mode with less of the mass cannot move a quantile far, however poor its draws
@@ -28,6 +29,7 @@ HOPELESS_VARIANCE = 1.0  # of the log ratios, for each latent: as if each one's 
 # When chains stop. `effort` multiplies the draws and the budgets, which are in `Target.cost`'s seconds.
 AIMED_ESS = 1500  # keeps the worst of some thousands of elements within 0.15
 AIMED_R_HAT = 1.02  # chance alone gives nearly this, among that many elements
+AIMED_DIVERGENT = 0.01  # shorter steps reach further into a funnel
 BUDGET = 15.0  # to become reliable
 POLISHING_BUDGET = 3.0  # to go on from there towards the aims
 CHECKING_BUDGET = 2.0  # where they may not replace the draws

@@ -22,9 +22,14 @@ TAIL = special.ndtri(0.95)
 
 
 class Mixing(NamedTuple):
-    ess: np.ndarray  # the least of the bulk's and the two tails'
+    ess: np.ndarray  # the least of the bulk's, the spread's and the two tails'
     r_hat: np.ndarray  # the greater of the location's and the spread's
     drift: np.ndarray  # of either, from the first half of the draws to the second, beyond its noise
+    chains: int
+
+    @property
+    def least_ess(self) -> int:
+        return max(limits.LEAST_ESS, limits.LEAST_ESS_A_CHAIN * self.chains)
 
     @property
     def settled(self) -> np.ndarray:
@@ -32,7 +37,7 @@ class Mixing(NamedTuple):
 
     @property
     def reliable(self) -> np.ndarray:
-        return self.settled & (self.ess >= limits.LEAST_ESS)
+        return self.settled & (self.ess >= self.least_ess)
 
 
 def superchains(chains: int) -> int:
@@ -45,7 +50,7 @@ def mixing(draws: Values, chains: int) -> Mixing:
     parts = [_measures(_scores(block, chains)) for value in draws.values() for block in blocks(value)]
     ess, r_hat, change, noise = np.concatenate([np.empty((4, 0)), *parts], 1)
     allowance = -special.stdtrit(chains - 1, 0.001 / max(1, len(ess)))  # for the luckiest of so many
-    return Mixing(ess, r_hat, (change - allowance * noise).clip(min=0))
+    return Mixing(ess, r_hat, (change - allowance * noise).clip(min=0), chains)
 
 
 def _scores(block: np.ndarray, chains: int) -> np.ndarray:
@@ -61,8 +66,8 @@ def _scores(block: np.ndarray, chains: int) -> np.ndarray:
 def _measures(scores: np.ndarray) -> np.ndarray:
     """The ESS, R̂, and the change between halves with its standard error, as (4, elements)."""
     chains, iterations = scores.shape[1:]
-    ess = np.min([_ess(each) for each in (scores, scores < -TAIL, scores > TAIL)], 0)
     both = np.stack([scores, np.abs(scores)])
+    ess = np.min([_ess(each) for each in (*both, scores < -TAIL, scores > TAIL)], 0)
     halves = np.eye(2, dtype=np.float32)[np.arange(iterations) * 2 // iterations]
     means = both @ (halves / halves.sum(0))
     variance = np.array([[1.0], [1 - 2 / math.pi]])  # of a normal score, and of its absolute value

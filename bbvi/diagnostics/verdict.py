@@ -23,10 +23,10 @@ from bbvi.diagnostics.state import Pullback
 from bbvi.families.family import Family
 from bbvi.torch_state import generator, scope
 
-FEWEST_DRAWS, FIRST_DRAWS, MOST_DRAWS = 64, 1024, 4096
+FEWEST_DRAWS, ENOUGH_DRAWS, FIRST_DRAWS, MOST_DRAWS = 64, 2 * limits.LEAST_ESS, 1024, 4096
 POOL_ELEMENTS, MOST_POOL_ELEMENTS = 2**23, 2**25  # the second only to make room for a reliable few draws
 REFILL_BUDGET = 10.0  # in the nominal seconds of `Target.cost`
-CLEAR_ERRORS = 4.0  # standard errors by which a difference from the chains needs no more draws
+CLEAR_ERRORS = 4.0  # standard errors from its limit at which a difference from the chains needs no more draws
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Examiner:
         self.presenter = model if isinstance(model, Presenter) else Presenter()
         in_rows = sum(site.size for site in target.joint.sites.values() if site.local and site.categories)
         size = self._size = target.layout.size + in_rows * len(target.data) + 1
-        fits = max(POOL_ELEMENTS // size, min(MOST_POOL_ELEMENTS // size, 2 * limits.LEAST_ESS))
+        fits = max(POOL_ELEMENTS // size, min(MOST_POOL_ELEMENTS // size, ENOUGH_DRAWS))
         self.room = max(FEWEST_DRAWS, int(max(1.0, effort) * min(fits, MOST_DRAWS * 2)))
 
     def diagnose(self, *, correct: bool) -> Diagnosis:
@@ -80,19 +80,20 @@ class Examiner:
 
     def _weigh(self) -> Importance:
         """A first set of draws tells only how many are needed, if that is more."""
+        target, least = self.target, FEWEST_DRAWS
         matched = 8 * self.family.frame.structure.widest  # draws from which noise has exact variances
+        if self._needs_rows:  # no more can be had cheaply, however even their weights
+            least = target.affordable(self.effort * limits.BUDGET, least, min(ENOUGH_DRAWS, self.room))
 
         def count(wanted: int, seconds: float) -> int:
-            most = min(max(math.ceil(self.effort * wanted), matched), self.room)
-            return self.target.affordable(self.effort * seconds, FEWEST_DRAWS, most)
+            most = min(max(math.ceil(self.effort * wanted), matched, ENOUGH_DRAWS), self.room)
+            return target.affordable(self.effort * seconds, least, most)
 
-        first = weigh(
-            self.target, self.family, few := count(FIRST_DRAWS, limits.WEIGHING_BUDGET), self.random
-        )
-        more = count(MOST_DRAWS, limits.POLISHING_BUDGET)
+        few, more = count(FIRST_DRAWS, limits.WEIGHING_BUDGET), count(MOST_DRAWS, limits.POLISHING_BUDGET)
+        first = weigh(target, self.family, few, self.random)
         if first.even or first.efficiency < limits.SAFE_EFFICIENCY or more < 2 * few:
             return first
-        return weigh(self.target, self.family, more, self.random)
+        return weigh(target, self.family, more, self.random)
 
     def _suffices(self, importance: Importance) -> bool:
         """Whether chains would add nothing. Weights cannot see a label that q never draws."""
@@ -103,12 +104,12 @@ class Examiner:
     def _weighed(self, importance: Importance) -> Diagnosis:
         values, weights, problem = importance.values, importance.weights, None
         pool, correction = Pool(values, weights, self._refill), "importance"
-        if not importance.usable:
+        if importance.even and len(weights) < FIRST_DRAWS <= self.room and not self._needs_rows:
+            pool, correction = self._unweighted(min(MOST_DRAWS, self.room), self.seed), "none"
+        elif not importance.usable:
             pool = Pool(values, torch.full_like(weights, 1 / len(weights)), self._unweighted)
             correction, problem = "none", causes.of_weights(importance)
-        elif importance.even and len(weights) < FIRST_DRAWS <= self.room and not self._needs_rows:
-            pool, correction = self._unweighted(min(MOST_DRAWS, self.room), self.seed), "none"
-        parts = [(len(pool.weights), 0, importance.usable)]
+        parts = [(len(pool.weights), 0, not problem)]
         evidence, effective = importance.log_evidence, importance.effective_draws
         return Diagnosis(importance, pool, correction, evidence, effective, parts, problem)
 
@@ -125,7 +126,7 @@ class Examiner:
             "chains",
             bridge(importance.log_ratios, found.log_ratios) if found.reliable else importance.log_evidence,
             found.ess,
-            [(len(pool.weights), found.chains, found.sound)],
+            [(len(pool.weights), found.mixing.chains, found.sound)],
             None if found.reliable else causes.of_chains(found, names, self._discrete(judged)),
             causes.of_tails(names, heavy) if found.reliable and heavy.any() else None,
         )
@@ -136,7 +137,9 @@ class Examiner:
         own = self._measured(weighed.pool)
         for found in rounds(chains, self._judged, self.effort, budget):
             gaps = errors(own, self._measured(found.pool))
-            if (gaps - CLEAR_ERRORS / np.sqrt(found.mixing.ess) > limits.MOST_ERROR).any():
+            margins = CLEAR_ERRORS / np.sqrt(found.mixing.ess)
+            clearly_right = found.reliable and (gaps + margins < limits.MOST_ERROR).all()
+            if clearly_right or (gaps - margins > limits.MOST_ERROR).any():
                 break
         problem = None
         if gaps.max(initial=0) > limits.MOST_ERROR:
