@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,7 +56,7 @@ def started(
 
     ``room`` is how many draws fit in memory.
     """
-    cheap = (n for n in COUNTS if pullback.cost(n) <= 2 * pullback.cost(1) and n * FEWEST_ITERATIONS <= room)
+    cheap = (n for n in COUNTS if pullback.cost(n) <= 3 * pullback.cost(1) and n * FEWEST_ITERATIONS <= room)
     count = next(cheap, COUNTS[-1])
     most_steps = int(budget / (WARM_UP + FEWEST_ITERATIONS) / pullback.cost(count))
     if most_steps < FEWEST_STEPS:
@@ -74,7 +75,9 @@ def rounds(
     Chains that have mixed go on as they are. Otherwise their draws are dropped, and they warm up for longer.
     """
     pullback = chains.pullback
-    aim = min(effort * limits.AIMED_ESS, chains.capacity * chains.count / 3)
+    most = chains.capacity * chains.count / 3  # that the draws kept can be expected to give
+    typical = min(most, effort * limits.AIMED_ESS)
+    worst = min(most, max(typical / 2, effort * limits.AIMED_ESS_A_CHAIN * chains.count))
     polishing = min(budget, effort * limits.POLISHING_BUDGET)
 
     def affordable(seconds: float) -> int:
@@ -82,14 +85,15 @@ def rounds(
         gradients = (effort * limits.MOST_GRADIENTS - pullback.gradients) / chains.steps
         return int(min((seconds - pullback.seconds) / chains.seconds, gradients))
 
-    planned = min(int(DRAWS_AN_ESS * aim / chains.count), affordable(polishing))
+    planned = min(int(DRAWS_AN_ESS * max(typical, worst) / chains.count), affordable(polishing))
     chains.warm_up(max(WARM_UP, int(WARM_SHARE * planned / 2)))
     least = min(int(DRAWS_AN_ESS * limits.LEAST_ESS / chains.count), affordable(budget))
     chains.sample(max(FEWEST_ITERATIONS, least, min(planned, affordable(polishing))))
     while True:
         yield (found := _so_far(chains, judged))
         r_hat, stable = found.mixing.r_hat.max(initial=1), found.divergent <= limits.AIMED_DIVERGENT
-        if found.reliable and stable and found.ess >= aim and r_hat <= limits.AIMED_R_HAT:
+        short = max(typical / np.median(found.mixing.ess), worst / found.ess)
+        if found.reliable and stable and short <= 1 and r_hat <= limits.AIMED_R_HAT:
             return
         left = affordable(polishing if found.reliable else budget)
         # Among few effective draws R̂ is high by chance, and more of them are all that is needed.
@@ -100,8 +104,8 @@ def rounds(
             chains.warm_up(int(WARM_SHARE * total), longer=stable)
             chains.sample(max(FEWEST_ITERATIONS, min(int((1 - WARM_SHARE) * total), affordable(budget))))
             continue
-        wanted = aim if found.reliable else max(found.mixing.least_ess, found.ess)
-        growth = min(max(MARGIN * wanted / found.ess, LEAST_GROWTH), MOST_GROWTH)
+        short = short if found.reliable else found.mixing.least_ess / found.ess
+        growth = min(max(MARGIN * short, LEAST_GROWTH), MOST_GROWTH)
         more = math.ceil(chains.sampled * (growth - 1))
         if min(more, left) < chains.sampled * (LEAST_GROWTH - 1):
             return

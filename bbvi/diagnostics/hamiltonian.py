@@ -15,7 +15,7 @@ from bbvi.diagnostics.state import Pullback, State, metropolis
 
 QUARTER_TURN = math.pi / 2  # the length of trajectory that makes a standard normal forget its start
 DIVERGENCE_THRESHOLD = 50.0  # nats of energy error
-ACCEPTANCE, MOST_STEPS = 0.85, 48
+ACCEPTANCE, MOST_STEPS = 0.8, 48
 # Where the density jumps no step is short enough to be always accepted, so they stay long and few.
 ROUGH_ACCEPTANCE, MOST_ROUGH_STEPS = 0.4, 3
 DIVERGENCE_PENALTY, MOST_PENALTY = 20.0, 0.3  # on the acceptance rate, for the share that diverge
@@ -45,13 +45,13 @@ class Hamiltonian:
 
     @property
     def num_steps(self) -> int:
-        return min(self.most_steps, math.ceil(self.length / self.step_size))
+        return min(self.most_steps, max(1, round(self.length / self.step_size)))
 
     def move(self, start: State, *, warming: bool) -> State:
         """One trajectory for each chain, from a state that has its gradient."""
         count, size = start.noise.shape
         jitter, short, shortening, plain = torch.rand(4, count, 1, generator=self.random)
-        step = min(self.step_size, self.length / self.num_steps) * (0.7 + 0.6 * jitter)
+        step = self.step_size * (0.7 + 0.6 * jitter)
         step = (
             step
             * SHORTEST ** (shortening * (short < SHORT_SHARE))

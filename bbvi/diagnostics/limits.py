@@ -20,18 +20,20 @@ HEAVY_TAIL = 0.5  # of the variance, in one draw of a hundred: a t with 3 degree
 
 # When weights need no chains. A narrow q has a low k̂ for what it never sees, so these are stricter.
 SAFE_KHAT = 0.5  # below it the weights have a variance
-SAFE_EFFICIENCY = 0.5  # below it chains give effective draws about as cheaply
+SAFE_EFFICIENCY = 0.25  # below it a few thousand draws no longer give the ESS that chains aim at
+SAFE_SHIFT = 0.15  # of any element by the weights; one that they move further, they may not move far enough
 MOST_UNSEEN = 0.06  # of the variance beyond q's reach, which leaves an sd 3% short
 
 # When draws that chains may not replace are not worth checking.
 HOPELESS_VARIANCE = 1.0  # of the log ratios, for each latent: as if each one's mean were a whole sd off
 
 # When chains stop. `effort` multiplies the draws and the budgets, which are in `Target.cost`'s seconds.
-AIMED_ESS = 1500  # keeps the worst of some thousands of elements within 0.15
-AIMED_R_HAT = 1.02  # chance alone gives nearly this, among that many elements
+AIMED_ESS = 1000  # of the median element, and half as many of the worst: errors then stay within 0.15 to 0.2
+AIMED_ESS_A_CHAIN = 6  # cheap models run many chains, each of which should forget its start several times
+AIMED_R_HAT = 1.03  # chance alone gives nearly this, among thousands of elements
 AIMED_DIVERGENT = 0.01  # shorter steps reach further into a funnel
 BUDGET = 15.0  # to become reliable
-POLISHING_BUDGET = 3.0  # to go on from there towards the aims
+POLISHING_BUDGET = 1.5  # to go on from there towards the aims
 CHECKING_BUDGET = 2.0  # where they may not replace the draws
 WEIGHING_BUDGET = 1.0  # for q's first draws
 MOST_GRADIENTS = 4000  # chains that have not mixed by then seldom do, however cheap the model

@@ -26,6 +26,7 @@ from bbvi.torch_state import generator, scope
 FEWEST_DRAWS, ENOUGH_DRAWS, FIRST_DRAWS, MOST_DRAWS = 64, 2 * limits.LEAST_ESS, 1024, 4096
 POOL_ELEMENTS, MOST_POOL_ELEMENTS = 2**23, 2**25  # the second only to make room for a reliable few draws
 REFILL_BUDGET = 10.0  # in the nominal seconds of `Target.cost`
+NOISE_ERRORS = 2.0  # that a shift is allowed beyond its limit
 CLEAR_ERRORS = 4.0  # standard errors from its limit at which a difference from the chains needs no more draws
 
 
@@ -99,6 +100,11 @@ class Examiner:
         """Whether chains would add nothing. Weights cannot see a label that q never draws."""
         if self.family.logits or not importance.safe:
             return False
+        if not importance.even:
+            values, weights = importance.values, importance.weights
+            shifts = errors(*(self._measured(Pool(values, each)) for each in (torch.ones_like(weights), weights)))
+            if (shifts > limits.SAFE_SHIFT + NOISE_ERRORS / math.sqrt(importance.effective_draws)).any():
+                return False
         return unseen_variance(self.target, self.family, importance, self.random) < limits.MOST_UNSEEN
 
     def _weighed(self, importance: Importance) -> Diagnosis:
