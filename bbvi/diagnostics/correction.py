@@ -24,7 +24,7 @@ WARM_UP, FEWEST_ITERATIONS = 8, 12
 FEWEST_STEPS = 2  # in a trajectory, for chains to be worth starting
 DRAWS_AN_ESS, MARGIN = 2.0, 1.2  # what is first assumed, and allowed for in later forecasts
 LEAST_GROWTH, MOST_GROWTH = 1.25, 3.0  # of the draws, from one look at them to the next
-RESTART_GROWTH, WARM_SHARE = 4, 1 / 3  # of a run that starts again
+RESTART_GROWTH, WARM_SHARE = 3, 1 / 3  # of a run that starts again
 
 
 @dataclass(frozen=True)
@@ -91,17 +91,17 @@ def rounds(
     chains.sample(max(FEWEST_ITERATIONS, least, min(planned, affordable(polishing))))
     while True:
         yield (found := _so_far(chains, judged))
-        r_hat, stable = found.mixing.r_hat.max(initial=1), found.divergent <= limits.AIMED_DIVERGENT
+        r_hat = found.mixing.r_hat.max(initial=1)
         short = max(typical / np.median(found.mixing.ess), worst / found.ess)
-        if found.reliable and stable and short <= 1 and r_hat <= limits.AIMED_R_HAT:
+        if found.reliable and short <= 1 and r_hat <= limits.AIMED_R_HAT:
             return
         left = affordable(polishing if found.reliable else budget)
         # Among few effective draws R̂ is high by chance, and more of them are all that is needed.
         agree = r_hat <= limits.MOST_R_HAT + found.ess**-0.5
-        mixed = stable and agree and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
+        mixed = found.sound and agree and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
         if not mixed and left >= 2 * chains.sampled:
             total = min(left, RESTART_GROWTH * chains.sampled)
-            chains.warm_up(int(WARM_SHARE * total), longer=stable)
+            chains.warm_up(int(WARM_SHARE * total), longer=found.sound)
             chains.sample(max(FEWEST_ITERATIONS, min(int((1 - WARM_SHARE) * total), affordable(budget))))
             continue
         short = short if found.reliable else found.mixing.least_ess / found.ess

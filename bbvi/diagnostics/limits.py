@@ -31,7 +31,6 @@ HOPELESS_VARIANCE = 1.0  # of the log ratios, for each latent: as if each one's 
 AIMED_ESS = 1000  # of the median element, and half as many of the worst: errors then stay within 0.15 to 0.2
 AIMED_ESS_A_CHAIN = 6  # cheap models run many chains, each of which should forget its start several times
 AIMED_R_HAT = 1.03  # chance alone gives nearly this, among thousands of elements
-AIMED_DIVERGENT = 0.01  # shorter steps reach further into a funnel
 BUDGET = 15.0  # to become reliable
 POLISHING_BUDGET = 1.5  # to go on from there towards the aims
 CHECKING_BUDGET = 2.0  # where they may not replace the draws

@@ -13,7 +13,7 @@ from bbvi.core.latent import Values
 from bbvi.core.target import Request, Target
 from bbvi.families.family import Family, Noise
 
-SECONDS_A_MOVE = 3e-4  # nominal, beside the target's own
+SECONDS_A_MOVE, SECONDS_A_MAP = 3e-4, 1e-3  # nominal; the second is for a q that states a cost for each draw
 LARGEST_GRADIENT = 1e6
 
 
@@ -45,9 +45,8 @@ class Pullback:
 
     def cost(self, chains: int) -> float:
         """Nominal seconds for a move with a gradient. One without takes half as long."""
-        return (
-            SECONDS_A_MOVE + self.target.cost(chains) + chains * getattr(self.family.continuous, "seconds", 0)
-        )
+        each = getattr(self.family.continuous, "seconds", 0)
+        return SECONDS_A_MOVE + self.target.cost(chains) + (SECONDS_A_MAP + chains * each if each else 0)
 
     def __call__(self, noise: Tensor, labels: Values, *, gradient: bool, record: bool = True) -> State:
         """With ``record`` the state has the latents' values."""

@@ -102,7 +102,9 @@ class Examiner:
             return False
         if not importance.even:
             values, weights = importance.values, importance.weights
-            shifts = errors(*(self._measured(Pool(values, each)) for each in (torch.ones_like(weights), weights)))
+            shifts = errors(
+                *(self._measured(Pool(values, each)) for each in (torch.ones_like(weights), weights))
+            )
             if (shifts > limits.SAFE_SHIFT + NOISE_ERRORS / math.sqrt(importance.effective_draws)).any():
                 return False
         return unseen_variance(self.target, self.family, importance, self.random) < limits.MOST_UNSEEN
