@@ -60,10 +60,8 @@ def of_chains(found: Correction, names: list[str], discrete: np.ndarray) -> str:
 
 
 def _named(names: list[str], chosen: np.ndarray, badness: np.ndarray) -> str:
-    """The worst chosen element of each of the worst few latents, and how many others there are."""
-    worst: dict[str, str] = {}
-    for index in np.flatnonzero(chosen)[np.argsort(-badness[chosen].astype(float), kind="stable")]:
-        worst.setdefault(split_label(names[index])[0], names[index])
-    shown = list(worst.values())[:MOST_NAMED]
-    others = int(chosen.sum()) - len(shown)
-    return ", ".join(shown) + (f" and {others:,} more" if others else "")
+    """The worst few that are chosen, from different latents if possible, and how many others there are."""
+    ranked = [names[i] for i in np.flatnonzero(chosen)[np.argsort(-1.0 * badness[chosen], kind="stable")]]
+    worst_of_each = {split_label(name)[0]: name for name in reversed(ranked)}.values()
+    shown = sorted(ranked, key=lambda name: name not in worst_of_each)[:MOST_NAMED]
+    return ", ".join(shown) + (f" and {len(ranked) - len(shown):,} more" if len(ranked) > len(shown) else "")

@@ -26,7 +26,6 @@ MOST_STRETCHED = (
 )
 WIDE_ITERATIONS = 6  # for which the wide chains are left out of what is learned
 LEAST_RATE = 0.02  # at which the moves learn
-LONGER, LONGEST = 1.4, 6.0  # a trajectory's length grows so, up to this
 
 
 class Chains:
@@ -55,10 +54,8 @@ class Chains:
         self._kept: list[tuple[Tensor, Values]] = []
         self._stride, self._divergent = 1, 0.0
 
-    def warm_up(self, iterations: int, *, longer: bool = False) -> None:
-        """Adapt the moves, if asked with ``longer`` trajectories. Any draws kept so far are dropped."""
-        if longer and self.hamiltonian:
-            self.hamiltonian.length = min(LONGEST, LONGER * self.hamiltonian.length)
+    def warm_up(self, iterations: int) -> None:
+        """Adapt the moves. Any draws kept so far are dropped."""
         self._kept, self.sampled, self._stride, self._divergent = [], 0, 1, 0.0
         for _ in range(iterations):
             self._iterate(warming=True)

@@ -41,6 +41,10 @@ class Correction:
         return float(self.mixing.ess.min(initial=len(self.log_ratios)))
 
     @property
+    def median_ess(self) -> float:
+        return float(np.median(self.mixing.ess)) if len(self.mixing.ess) else self.ess
+
+    @property
     def sound(self) -> bool:
         return self.divergent <= limits.MOST_DIVERGENT
 
@@ -91,17 +95,15 @@ def rounds(
     chains.sample(max(FEWEST_ITERATIONS, least, min(planned, affordable(polishing))))
     while True:
         yield (found := _so_far(chains, judged))
-        r_hat = found.mixing.r_hat.max(initial=1)
-        short = max(typical / np.median(found.mixing.ess), worst / found.ess)
-        if found.reliable and short <= 1 and r_hat <= limits.AIMED_R_HAT:
+        short = max(typical / found.median_ess, worst / found.ess)
+        if found.reliable and short <= 1:
             return
         left = affordable(polishing if found.reliable else budget)
-        # Among few effective draws R̂ is high by chance, and more of them are all that is needed.
-        agree = r_hat <= limits.MOST_R_HAT + found.ess**-0.5
-        mixed = found.sound and agree and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
-        if not mixed and left >= 2 * chains.sampled:
+        if left >= (2 if found.sound else 1) * chains.sampled and not _warm_enough(chains, found):
             total = min(left, RESTART_GROWTH * chains.sampled)
-            chains.warm_up(int(WARM_SHARE * total), longer=found.sound)
+            if chains.hamiltonian:
+                chains.hamiltonian.retune(diverged=not found.sound)
+            chains.warm_up(int(WARM_SHARE * total))
             chains.sample(max(FEWEST_ITERATIONS, min(int((1 - WARM_SHARE) * total), affordable(budget))))
             continue
         short = short if found.reliable else found.mixing.least_ess / found.ess
@@ -110,6 +112,13 @@ def rounds(
         if min(more, left) < chains.sampled * (LEAST_GROWTH - 1):
             return
         chains.sample(min(more, left))
+
+
+def _warm_enough(chains: Chains, found: Correction) -> bool:
+    """Whether more draws are all that is needed. Among few effective draws R̂ is high by chance."""
+    agree = found.mixing.r_hat.max(initial=1) <= limits.MOST_R_HAT + found.ess**-0.5
+    forgotten = chains.warmed >= chains.sampled * chains.count / found.ess  # an autocorrelation time
+    return found.sound and agree and forgotten and found.mixing.drift.max(initial=0) <= limits.MOST_DRIFT
 
 
 def _so_far(chains: Chains, judged: Callable[[Values], Values]) -> Correction:

@@ -26,6 +26,7 @@ SHORT_SHARE, SHORTEST = (
 PLAIN_DIMENSIONS = 20  # in many more, plain leapfrog steps are rarely accepted
 STUCK, BACK_OFF = 0.01, 3.0  # in warm-up a chain with less chance of moving shortens its own step so much
 LEAST_SCALE = 0.05
+LONGER, LONGEST, STRICTER = 1.4, 6.0, 3.0  # how a failed run changes a trajectory's length, or that penalty
 
 
 class Hamiltonian:
@@ -37,7 +38,7 @@ class Hamiltonian:
         self.pullback, self.random, self.smooth = pullback, pullback.random, smooth
         self.most_steps = min(most_steps, MOST_STEPS if smooth else MOST_ROUGH_STEPS)
         self.step_size = 0.8 / math.sqrt(max(spread, 0.25) if smooth else 1)
-        self.length, self.adaptations = QUARTER_TURN, 0
+        self.length, self.penalty, self.adaptations = QUARTER_TURN, DIVERGENCE_PENALTY, 0
         self.loc, self.scale = torch.zeros_like(start.noise[0]), torch.ones_like(start.noise[0])
         self.mean, self.deviation = self.loc, self.scale  # running estimates of those
         self.caution = self.chance = torch.ones_like(start.log_ratios)
@@ -81,11 +82,18 @@ class Hamiltonian:
         self.divergent = (log_odds.nan_to_num(0.0, 0.0, 0.0) < -DIVERGENCE_THRESHOLD) * float(self.smooth)
         return state.where(accepted, start)
 
+    def retune(self, *, diverged: bool) -> None:
+        """After a failed run: shorter steps if it diverged, and else longer trajectories."""
+        if diverged:
+            self.penalty *= STRICTER
+        else:
+            self.length = min(LONGEST, LONGER * self.length)
+
     def adapt(self, state: State, typical: Tensor, rate: float) -> None:
         """Learn from the last move of the ``typical`` chains, and at this ``rate`` from where they are."""
         self.adaptations += 1
         self.caution = (self.caution * torch.where(self.chance < STUCK, 1 / BACK_OFF, BACK_OFF)).clamp(max=1)
-        penalty = min(MOST_PENALTY, DIVERGENCE_PENALTY * self.divergent[typical].mean().item())
+        penalty = min(MOST_PENALTY, self.penalty * self.divergent[typical].mean().item())
         excess = (
             self.chance[typical].mean().item() - (ACCEPTANCE if self.smooth else ROUGH_ACCEPTANCE) - penalty
         )

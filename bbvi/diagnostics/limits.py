@@ -8,7 +8,7 @@ a median has a standard error of 1.25 w / √n. `benchmarks/verdicts` measures h
 MOST_ERROR = 0.2  # against a reference, whose own noise must not carry an error of 0.3 below it
 LEAST_ESS = 250  # an error of 0.3 is then nearly four standard errors
 LEAST_ESS_A_CHAIN = 2  # with fewer a chain still remembers its start, however many chains there are
-MOST_R_HAT = 1.05  # superchains then differ by a third of an sd, and their mean by far less
+MOST_R_HAT = 1.03  # superchains then differ by a quarter of an sd; chance gives less from `LEAST_ESS`
 MOST_DRIFT = 0.05  # sds between the chains' halves, beyond noise; slow chains have further to go than that
 MOST_DIVERGENT = 0.02  # of trajectories; more mark a region that the chains cannot enter
 MOST_KHAT = 0.7  # above it weighted estimates converge too slowly to use (Vehtari et al. 2024)
@@ -30,7 +30,6 @@ HOPELESS_VARIANCE = 1.0  # of the log ratios, for each latent: as if each one's 
 # When chains stop. `effort` multiplies the draws and the budgets, which are in `Target.cost`'s seconds.
 AIMED_ESS = 1000  # of the median element, and half as many of the worst: errors then stay within 0.15 to 0.2
 AIMED_ESS_A_CHAIN = 6  # cheap models run many chains, each of which should forget its start several times
-AIMED_R_HAT = 1.03  # chance alone gives nearly this, among thousands of elements
 BUDGET = 15.0  # to become reliable
 POLISHING_BUDGET = 1.5  # to go on from there towards the aims
 CHECKING_BUDGET = 2.0  # where they may not replace the draws

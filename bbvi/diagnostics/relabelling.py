@@ -13,8 +13,8 @@ from torch import Tensor
 from bbvi.core.latent import Values
 from bbvi.diagnostics.state import Pullback, State, metropolis
 
-FEWEST_MOVES = 6  # in a sweep
-LEAST_ATTENTION = 0.1  # that a label gets if it never seems to change, against 1 for one that often does
+FEWEST_MOVES = 8  # in a sweep
+LEAST_ATTENTION = 0.3  # that a label gets if it never seems to change, against 1 for one that often does
 STAYING = 0.1  # the share of proposals that change nothing, or a fair coin would alternate for ever
 RUN_SHARE, LONGEST_RUN = 0.2, 4  # of proposals change so many neighbours alike, as hidden states need
 MOST_REGRESSED, RIDGE = 64, 1e-6  # labels

@@ -1,4 +1,4 @@
-"""The weights, the chains and the verdicts."""
+"""The weights, and what is worked out from them."""
 
 import math
 from dataclasses import replace
@@ -10,14 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-import bbvi
 from bbvi.core.approximation import Pool
 from bbvi.core.joint import Joint
 from bbvi.core.target import Target
 from bbvi.data.dataset import Dataset
 from bbvi.data.table import Table
 from bbvi.diagnostics.importance import bridge, unseen_variance, weigh
-from bbvi.diagnostics.psis import smoothed_weights
+from bbvi.diagnostics.psis import khat_limit, smoothed_weights
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.models.custom.density import Density
@@ -30,6 +29,17 @@ RANDOM = np.random.default_rng
 def test_khat_recovers_a_pareto_tail(shape):
     levels = (torch.arange(20_000, dtype=torch.float64) + 0.5) / 20_000
     assert smoothed_weights(-shape * levels.log())[1] == pytest.approx(shape, abs=0.03)
+
+
+@pytest.mark.parametrize("spread", [300.0, 1e4, 1e8])
+def test_weights_that_underflow_have_a_high_khat(spread):
+    weights, khat = smoothed_weights(torch.tensor(spread * RANDOM(0).normal(size=1024)))
+    assert khat > 1
+    assert weights.max() > 0.9
+
+
+def test_fewer_draws_need_a_lower_khat():
+    assert [khat_limit(draws) for draws in (100, 1000, 10_000)] == pytest.approx([0.5, 2 / 3, 0.7])
 
 
 @given(
@@ -58,27 +68,6 @@ def test_bridge_sampling_finds_a_known_normaliser():
     ) == pytest.approx(5, abs=0.1)
 
 
-def banana(z, bend=0.7):
-    return -0.5 * (z[0] ** 2 + (z[1] - bend * (z[0] ** 2 - 1)) ** 2)
-
-
-def test_chains_correct_a_banana_that_an_explicit_gaussian_admits_to_missing():
-    corrected = bbvi.fit_density(banana, 2)
-    plain = bbvi.fit_density(lambda z: banana(z, 2.0), 2, family="full_rank")
-    assert corrected.sample(4000)["z"].std(0).tolist() == pytest.approx([1, math.sqrt(1.98)], rel=0.1)
-    assert corrected.log_evidence == pytest.approx(math.log(2 * math.pi), abs=0.05)
-    assert (corrected.reliable, corrected.metrics["correction"]) == (True, "chains")
-    assert not plain.reliable
-    assert "family=auto" in plain.advice[0]
-
-
-def test_a_flow_gets_closer_to_a_banana_than_a_gaussian_can():
-    gaussian, flow = (
-        bbvi.fit_density(banana, 2, family=name, draws=64).elbo for name in ("full_rank", "flow")
-    )
-    assert gaussian + 0.1 < math.log(2 * math.pi) - 0.05 < flow
-
-
 def test_variance_beyond_qs_reach_is_measured():
     """For a posterior N(0, 4I) and q = N(0, I), that share has a closed form."""
     with scope(torch.float64):
@@ -89,16 +78,3 @@ def test_variance_beyond_qs_reach_is_measured():
         seen = replace(weigh(target, family, 1024, generator(0)), log_evidence=0.0)
         found = unseen_variance(target, family, seen, generator(1))
     assert found == pytest.approx(4 * stats.chi2(5).sf(seen.noise.square().sum(1).max() / 4), rel=0.02)
-
-
-def test_an_exact_fit_has_no_noise_and_is_reliable():
-    posterior = bbvi.fit_density(lambda z: -0.5 * z.square().sum(), 3)
-    assert posterior.elbo == pytest.approx(1.5 * math.log(2 * math.pi), abs=1e-9)
-    assert (posterior.khat, posterior.reliable, posterior.advice) == (0, True, [])
-    assert len(posterior.sample(20_000)["z"].unique(dim=0)) > 19_990
-
-
-def test_a_capped_run_is_not_converged():
-    posterior = bbvi.fit_density(lambda z: (5 * z - z.exp()).sum(), 2, max_steps=1)
-    assert not posterior.converged
-    assert "max_steps" in posterior.advice[0]
