@@ -10,6 +10,14 @@ from scipy import stats
 from torch.distributions import Binomial, Categorical, HalfCauchy, Normal, Poisson
 
 import bbvi
+from bbvi.core.joint import Joint
+from bbvi.core.target import Target
+from bbvi.data.dataset import Dataset
+from bbvi.data.table import Table
+from bbvi.diagnostics.verdict import Examiner
+from bbvi.families.family import Family
+from bbvi.families.gaussian import Gaussian, Structure
+from bbvi.torch_state import scope
 from benchmarks.verdicts import densities, models
 from benchmarks.verdicts.targets import errors
 
@@ -80,10 +88,18 @@ def test_counts_too_wide_to_sum_out_move_in_all_rows_at_once():
     def model(latent, batch):
         return Poisson((1.0 + latent.local("n", Categorical(torch.ones(100)))) / 2)
 
-    posterior = bbvi.fit(model, {"y": y}, observed="y")
+    with scope(torch.float64):
+        wrapped = bbvi.fit(model, {"y": y[:2]}, observed="y", max_steps=1).model
+        data = Dataset(Table({"y": y.astype(float)}), wrapped)
+        nothing = Gaussian.diagonal(torch.zeros(0), torch.ones(0), Structure(0, []))
+        uniform = Family(nothing, {"n": torch.zeros(300, 100)})
+        found = Examiner(Target(Joint(wrapped, data), data, []), uniform, 0, smooth=True).diagnose(
+            correct=True
+        )
     table = stats.poisson.pmf(y[:, None], (1 + sizes) / 2)
-    assert posterior.reliable
-    np.testing.assert_allclose(posterior.mean["n"], table @ sizes / table.sum(1), atol=1.0)  # sds are about 6
+    assert found.reliable
+    means = found.pool.draws["n"].double().mean(0)
+    np.testing.assert_allclose(means, table @ sizes / table.sum(1), atol=1.0)  # the sds are about 6
 
 
 def test_a_discrete_latent_that_q_fits_exactly():
