@@ -167,6 +167,7 @@ class Hooks(Base):
     def on_fit_start(self) -> None:
         if self.burst is None:
             self.session.take_early_steps()
+            self.session.set_modes()  # or Lightning would warn of those in evaluation mode
             self._follow_plan()
 
     def train_dataloader(self) -> Iterable[Any]:

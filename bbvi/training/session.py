@@ -180,6 +180,10 @@ class Session:
         self.concluded = None
         share_cores()
         reseed(self.settings.seed, MODEL_STREAM, self.steps, *streams)
+        self.set_modes()
+
+    def set_modes(self) -> None:
+        """The networks of an amortized fit go into training mode, but for the frozen ones."""
         if not self._training:
             networks = nn.ModuleList([self.model, self.guide] if self.plan.problem.nested else [])
             modes.train(networks, self.frozen)
