@@ -19,7 +19,7 @@ from bbvi.cli import app
 from bbvi.cli.figures import figures_of, for_sweeper, optimized, scored_data
 from bbvi.cli.keys import Config, packaged
 from bbvi.cli.messages import explained
-from bbvi.cli.table import Trial, table
+from bbvi.cli.table import SweptRun, table
 from bbvi.settings import READING, is_open
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Multirun(app.FolderGuard):
         """One job. A mistake in it is shown, and the others go on."""
         hydra, metric = HydraConfig.get(), config.get("optimized_metric")
         overrides = [override.lstrip("+") for override in hydra.overrides.task]
-        trial = Trial(int(hydra.job.num), overrides, app.output_folder().shown)
+        trial = SweptRun(int(hydra.job.num), overrides, app.output_folder().shown)
         print(f"\nRun {trial.number}: {' '.join(overrides)}", flush=True)
         try:
             with explained():
@@ -87,13 +87,13 @@ class Multirun(app.FolderGuard):
     @contextmanager
     def reported(self) -> Iterator[None]:
         """End with the table of the runs so far, and with exit status 1 if one was refused."""
-        trials: list[Trial] = []
+        trials: list[SweptRun] = []
         try:
             try:
                 yield
             finally:
                 if self.reports:
-                    trials = [Trial(**json.loads(file.read_text())) for file in self.reports.iterdir()]
+                    trials = [SweptRun(**json.loads(file.read_text())) for file in self.reports.iterdir()]
                     shutil.rmtree(self.reports)
                 if trials:
                     print(table(sorted(trials, key=lambda t: t.number), with_optimized=self.searching))

@@ -23,7 +23,7 @@ ONLY_IF_UNLIKE = ("data", "training_rows", "elbo_per_row")
 
 
 @dataclass
-class Trial:
+class SweptRun:
     """One run of a sweep. A refused one has no figures."""
 
     number: int
@@ -34,7 +34,7 @@ class Trial:
     optimized: dict[str, float] = field(default_factory=dict)
 
 
-def table(trials: list[Trial], *, with_optimized: bool) -> str:
+def table(trials: list[SweptRun], *, with_optimized: bool) -> str:
     """Runs on the same data stand together, and the groups are numbered if there are several."""
     groups = list(dict.fromkeys(trial.data for trial in trials if trial.figures))
     unlike = len(groups) > 1

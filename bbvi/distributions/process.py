@@ -14,7 +14,7 @@ from bbvi.distributions.modified import floats
 from bbvi.errors import InputError
 
 
-class Conditional(NamedTuple):
+class Conditioned(NamedTuple):
     """A process at new inputs, given its values at others."""
 
     sample: Callable[[], Tensor]
@@ -38,9 +38,9 @@ class Process(Distribution):
         expanded._batch_shape = torch.Size(batch_shape)
         return expanded
 
-    def given(self, inputs: Tensor, value: Tensor) -> Conditional:
+    def given(self, inputs: Tensor, value: Tensor) -> Conditioned:
         """The same process at its own inputs, if it has ``value`` at these ``inputs``."""
-        return Conditional(lambda: self._continued(inputs, value))
+        return Conditioned(lambda: self._continued(inputs, value))
 
     def _continued(self, inputs: Tensor, value: Tensor) -> Tensor:
         raise NotImplementedError

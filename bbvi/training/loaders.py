@@ -18,6 +18,7 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 from bbvi.auto import inference
@@ -167,7 +168,8 @@ def _stream(loader: Any, trainer: pl.Trainer, model: Model) -> tuple[Columns, in
         if held < _rows(part, HELD_CELLS, HELD_ROWS):
             kept.append(part)
             held += size
-    return _joined(kept), total if total > held else None
+    resampled = isinstance(getattr(loader, "sampler", None), WeightedRandomSampler)  # each epoch differs
+    return _joined(kept), total if total > held or resampled else None
 
 
 def _order(loader: Any) -> Any:

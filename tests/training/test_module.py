@@ -429,3 +429,12 @@ def test_sampling_with_replacement_makes_no_more_data():
     sampler = RandomSampler(rows, True, 800, torch.Generator().manual_seed(0))
     module = fitted(bbvi.ELBOModule(line, observed="y"), DataLoader(rows, 200, sampler=sampler), max_epochs=5)
     assert_right(module.posterior())
+
+
+def test_a_weighted_samplers_one_epoch_is_not_taken_for_the_data():
+    y, weights = torch.tensor([0.0, 10.0]).repeat(100), torch.tensor([3.0, 1.0]).repeat(100)
+    sampler = torch.utils.data.WeightedRandomSampler(weights, 200, generator=torch.Generator().manual_seed(0))
+    module = bbvi.ELBOModule(lambda latent, _: Normal(latent("mu", Normal(0.0, 100.0)), 5.0), observed="x")
+    posterior = fitted(module, DataLoader(y, 100, sampler=sampler), max_epochs=100).posterior()
+    assert posterior.mean["mu"].item() == pytest.approx(2.5, abs=0.3 * 5 / math.sqrt(200))
+    assert posterior.reliable is None

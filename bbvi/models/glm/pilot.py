@@ -25,7 +25,7 @@ ROUNDING = 1e-15  # of a curvature, which large counts would otherwise cancel to
 MOST_PARAMETERS = 500  # beside the group effects: a step costs rows × parameters²
 
 
-class Pilot(NamedTuple):
+class PilotFit(NamedTuple):
     """On the unconstrained scale."""
 
     values: Values
@@ -54,7 +54,7 @@ class _Point(Typical):
 
 def find_mode(
     model: GenerativeModel, batch: Batch, held: Values, effects: Mapping[str, int], start: Values
-) -> Pilot | None:
+) -> PilotFit | None:
     """None for a model that is too wide, or has no finite gradient.
 
     ``effects`` gives the axis of a group's levels in some latents. Each step moves all other latents and one
@@ -97,7 +97,7 @@ def find_mode(
         if len(recent) == len(blocks) and sum(gain for gain, _ in recent) < SETTLED:
             break
     errors = torch.zeros_like(point).index_copy(0, dense, torch.stack([each for _, each in recent]).amax(0))
-    return Pilot(unpack(point), unpack(errors), first.priors)
+    return PilotFit(unpack(point), unpack(errors), first.priors)
 
 
 def _newton(

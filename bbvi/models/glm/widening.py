@@ -15,7 +15,7 @@ from bbvi.core.latent import Values
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.distributions import Ordered
-from bbvi.models.glm.pilot import Pilot, find_mode
+from bbvi.models.glm.pilot import PilotFit, find_mode
 from bbvi.models.glm.predictor import CODES, Predictor
 from bbvi.models.glm.preprocessing import RegressionPreprocessor
 from bbvi.models.glm.priors import Prior
@@ -102,7 +102,7 @@ def _follow_groups(predictor: Predictor, batch: Batch) -> bool:
     return True
 
 
-def _settle(predictor: Predictor, mode: Pilot, usual: Values) -> bool:
+def _settle(predictor: Predictor, mode: PilotFit, usual: Values) -> bool:
     """Go back to the ``usual`` scales where they do no harm. Returns whether a group's sd needs more."""
     scales = predictor.stored["scales"]
     for kind, (size, error) in _estimates(predictor, mode).items():
@@ -112,12 +112,12 @@ def _settle(predictor: Predictor, mode: Pilot, usual: Values) -> bool:
     return bool(crowded.any())
 
 
-def _group_sds(predictor: Predictor, mode: Pilot) -> Tensor:
+def _group_sds(predictor: Predictor, mode: PilotFit) -> Tensor:
     squares = [each.by_column(mode.values).flatten(0, -2).square().mean(0) for each in predictor.effects]
     return torch.cat([torch.zeros(0), *squares]).sqrt()
 
 
-def _pilot(model: RegressionPreprocessor, batch: Batch, start: Values) -> Pilot | None:
+def _pilot(model: RegressionPreprocessor, batch: Batch, start: Values) -> PilotFit | None:
     """With the sds of groups and smooths held at their priors' scales."""
     held: Values = {}
     axes = {}
@@ -133,14 +133,14 @@ def _pilot(model: RegressionPreprocessor, batch: Batch, start: Values) -> Pilot 
         return None
 
 
-def _estimates(predictor: Predictor, mode: Pilot) -> dict[str, tuple[Tensor, Tensor]]:
+def _estimates(predictor: Predictor, mode: PilotFit) -> dict[str, tuple[Tensor, Tensor]]:
     found = {kind: each for kind, each in predictor.parameters.items() if kind in ("intercept", "coef")}
     return {
         kind: (each.assemble(mode.values).abs(), each.assemble(mode.errors)) for kind, each in found.items()
     }
 
 
-def _make_room(predictor: Predictor, mode: Pilot, least: float) -> bool:
+def _make_room(predictor: Predictor, mode: PilotFit, least: float) -> bool:
     """Widen the priors that hold back an estimate ``least`` standard errors from zero, or crowd an sd."""
     scales, wanted = predictor.stored["scales"], {}
     for kind, (size, error) in _estimates(predictor, mode).items():
@@ -154,7 +154,7 @@ def _make_room(predictor: Predictor, mode: Pilot, least: float) -> bool:
     return any(size.any() for size in wanted.values())
 
 
-def _move(model: RegressionPreprocessor, mode: Pilot, least: float) -> bool:
+def _move(model: RegressionPreprocessor, mode: PilotFit, least: float) -> bool:
     """The same for the likelihood's latents. A log-normal is moved, as a wider one would overflow."""
     found = {}
     for name in (model.learned["latents"].keys() & mode.priors.keys()) - model.own_priors():
