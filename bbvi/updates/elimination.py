@@ -15,7 +15,7 @@ from bbvi.updates.sparsity import Sparsity, ties_from
 
 # In entries of the dense core, which matrix products get through far faster.
 ENTRY_COST, LEVEL_COST = 5, 1000
-SMALL = 96  # coordinates, up to which one batched dense factorisation beats many sparse ones
+SMALL = 128  # coordinates; up to it a dense factor is as quick to make, and interpolates better
 SPREAD = 2.0  # of the degrees in one level, over the least
 JITTER = 1e-4  # on one diagonal entry of each tie, without which the rest may be singular
 

@@ -204,9 +204,13 @@ def _matched(marginal: Marginal, fits: Fits) -> Marginal:
     at_fits, at_draws = (floor + own.max() - own).tensor_split([int(near.sum())])
     ratios = ((floor + fits.log_density.max() - fits.log_density[near]) / at_fits).log()[:, None]
     surface, combinations = Interpolation.through(scores[near], ratios, torch.ones(len(ratios)), len(ratios))
-    depths = (at_draws * (surface.weights(drawn) @ combinations @ ratios)[:, 0].exp()).clamp(min=floor - 1)
+    fitted = (surface.weights(drawn) @ combinations @ ratios)[:, 0].clamp(ratios.min(), ratios.max())
     points, log_det = marginal.at(drawn)
-    return Marginal.matching(points, (log_det + noise.square().sum(1) / 2 - depths).softmax(0))
+    weights = (log_det + noise.square().sum(1) / 2 - (at_draws * fitted.exp()).clamp(min=floor - 1)).softmax(
+        0
+    )
+    weights = weights.clamp(max=SURFACE_DRAWS**-0.5)  # no corner of the surface may decide (Ionides 2008)
+    return Marginal.matching(points, weights / weights.sum())
 
 
 def _quasi_normal(count: int, size: int, skipped: int) -> Tensor:
