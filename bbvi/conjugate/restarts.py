@@ -59,15 +59,18 @@ def improved(engine: Engine, features: Features, leaders: list[Sweep], merges: i
 
 
 def _filled(engine: Engine, features: Features, best: Sweep, labellings: list[Tensor]) -> list[Sweep]:
-    """If ``best`` leaves components empty, an optimum that fits about as well with all of them apart.
+    """If ``best`` leaves components empty, the first optimum that fits about as well with all of them apart.
 
     The ELBO merges groups that plainly differ, if their rows are too few to pay for more parameters.
     """
-    if _labels(engine, features, best).sum(1).min() > EMPTY:
+    empty = (current := _labels(engine, features, best)).sum(1) < EMPTY
+    if not empty.any():
         return []
+    if empty.sum() == 1:
+        labellings = [*labellings, _split_by_column(current.round(), features.points)]
     hopeful = (labels for labels in labellings if _apart(engine, labels, features.points))
-    rivals = [race(engine, features, [start])[0] for start in _starts(engine, features, hopeful)]
-    for rival in sorted(rivals, key=lambda sweep: -sweep.bound):
+    for start in _starts(engine, features, hopeful):
+        (rival,) = race(engine, features, [start])
         fits = rival.rows_term > best.rows_term - ROUNDING_GAP * len(features.points)
         if fits and _apart(engine, _labels(engine, features, rival), features.points):
             return [rival]
@@ -162,6 +165,22 @@ def _splits(labels: Tensor, fits: Tensor, points: Tensor) -> Iterator[Tensor]:
             move[freed] = merged[split] * (along[split] > 0)
             move[split] -= move[freed]
             yield move
+
+
+def _split_by_column(labels: Tensor, points: Tensor) -> Tensor:
+    """Gives the empty component one side of the clearest two humps in any column, however narrow."""
+    evidence, sides = [], []
+    for members in labels:
+        along = points.T - (members @ points / members.sum().clamp(min=1))[:, None]
+        above = members * (along > 0)
+        fewer = above.sum(1).minimum(members.sum() - above.sum(1))
+        z, column = _bimodality(members.expand_as(along), along).where(fewer > 0, -math.inf).max(0)
+        evidence.append(z)
+        sides.append(above[column].clone())
+    split, freed, move = int(torch.stack(evidence).argmax()), labels.sum(1).argmin(), labels.clone()
+    move[freed] = sides[split]
+    move[split] -= sides[split]
+    return move
 
 
 def _bimodality(weights: Tensor, along: Tensor) -> Tensor:

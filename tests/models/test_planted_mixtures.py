@@ -132,6 +132,12 @@ def test_evenly_spaced_values_are_clusters_if_as_many_are_asked_for(levels):
     assert planted.agreement(labels, found(x, levels)) > 0.98
 
 
+def test_two_close_values_are_told_apart_beside_a_wider_column():
+    for seed in range(3):
+        x = np.c_[np.array([1.9, 3.2, 6.7])[LABELS], np.random.default_rng(seed).normal(size=300)]
+        assert planted.agreement(LABELS, found(x, 3)) > 0.98
+
+
 def test_overlapping_answers_on_a_scale_of_five_are_not_merged():
     for seed in range(5):
         random = np.random.default_rng(seed)
