@@ -24,18 +24,33 @@ def split(cells: Tensor, shapes: Shapes) -> dict[str, Tensor]:
 
 
 class SideBySide(Distribution):
-    """Its values are (rows, cells): the ``parts``' own, flattened, in the order of ``shapes``."""
+    """Its values are (rows, cells): the ``parts``' own, flattened, in the order of ``shapes``.
+
+    With an ``order``, those cells have these places in a row.
+    """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
 
-    def __init__(self, parts: Mapping[str, Any], shapes: Shapes, rows: int) -> None:
+    def __init__(
+        self, parts: Mapping[str, Any], shapes: Shapes, rows: int, order: Tensor | None = None
+    ) -> None:
+        self.order = order
         self.parts, self.shapes, self.rows = {name: elementary(parts[name]) for name in shapes}, shapes, rows
         super().__init__(torch.Size([rows, sum(map(math.prod, shapes.values()))]), validate_args=False)
 
+    def split(self, value: Tensor) -> dict[str, Tensor]:
+        return split(value if self.order is None else value[:, self.order], self.shapes)
+
+    def placed(self, parts: Iterable[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        cells = torch.cat([part.reshape(len(part), -1).to(torch.get_default_dtype()) for part in parts], 1)
+        return cells if self.order is None else cells[:, self.order.argsort()]
+
     def joined(self, values: Iterable[Tensor]) -> Tensor:
         """A value for each part, as (rows, cells)."""
-        whole = (v.expand(self.rows, *shape) for v, shape in zip(values, self.shapes.values(), strict=True))
-        return torch.cat([value.reshape(self.rows, -1).to(torch.get_default_dtype()) for value in whole], 1)
+        return self.placed(
+            v.expand(self.rows, *shape) for v, shape in zip(values, self.shapes.values(), strict=True)
+        )
 
     def whole(self, name: str) -> Any:
         """A part, expanded to every row and cell."""
@@ -48,7 +63,7 @@ class SideBySide(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         """The cells of one event share its term evenly."""
         terms = []
-        for name, cells in split(value, self.shapes).items():
+        for name, cells in self.split(value).items():
             term = log_prob(self.parts[name], cells)
             if not term.dim() or term.shape != cells.shape[: term.dim()]:
                 raise InputError(
@@ -59,7 +74,7 @@ class SideBySide(Distribution):
         return self.joined(terms)
 
     def support_at(self, value: Tensor) -> Support:
-        columns = split(value, self.shapes)
+        columns = self.split(value)
         found = {name: support_at(self.parts[name], cells) for name, cells in columns.items()}
         possible = self.joined(_by_cell(found[name].possible, cells) for name, cells in columns.items())
         return Support(possible.bool(), [edge for each in found.values() for edge in each.edges])

@@ -16,6 +16,7 @@ from bbvi.core.cells import SideBySide
 from bbvi.core.densities import log_prob, sample
 from bbvi.core.latent import Given
 from bbvi.core.model import Model
+from bbvi.core.supports import stated_support
 from bbvi.data.dataset import EXTREME, Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
@@ -41,19 +42,23 @@ def log_likelihood(model: Model, inferred: Inferred) -> Tensor:
     return inferred.log_likelihood + inferred.expected(terms).nan_to_num(-torch.inf)
 
 
-def reconstructed(model: Model, inferred: Inferred) -> Tensor:
-    """Each cell's posterior mean, or its likeliest class."""
+def reconstructed(model: Model, inferred: Inferred, *, rounded: bool = False) -> Tensor:
+    """Each cell's posterior mean, or its likeliest class. With ``rounded``, a count's is whole."""
     outputs, cells = [_by_column(model, *run) for run in inferred.runs], []
     with seeded(0):
         for name, part in outputs[0].parts.items():
             mean = inferred.expected([_mean(output.whole(name)) for output in outputs])
-            cells.append((mean.argmax(-1) if isinstance(part, Categorical) else mean).reshape(len(mean), -1))
-    return torch.cat(cells, 1).to(model.dtype)
+            whole = rounded and getattr(stated_support(part), "is_discrete", False)
+            cells.append(
+                mean.argmax(-1) if isinstance(part, Categorical) else mean.round() if whole else mean
+            )
+    return outputs[0].placed(cells)
 
 
-def imputed(model: Model, inferred: Inferred) -> Tensor:
+def imputed(model: Model, inferred: Inferred, *, rounded: bool = False) -> Tensor:
     cells = observed(model, inferred.batch)
-    return cells.where(~gaps, reconstructed(model, inferred)) if (gaps := cells.isnan()).any() else cells
+    gaps = cells.isnan()
+    return cells.where(~gaps, reconstructed(model, inferred, rounded=rounded)) if gaps.any() else cells
 
 
 def drawn(model: Model, output: Any, batch: Batch, mean: bool) -> Tensor:

@@ -64,8 +64,9 @@ class EncoderMethods:
 
         A frame comes back as a frame, with its other columns, and in its own types.
         """
-        cells = self._cells("impute", reconstruction.imputed, data, reading)
-        return self._filled(data, cells) if isinstance(data, pd.DataFrame) else self._shaped(cells)
+        is_frame = isinstance(data, pd.DataFrame)
+        cells = self._cells("impute", partial(reconstruction.imputed, rounded=is_frame), data, reading)
+        return self._filled(data, cells) if is_frame else self._shaped(cells)
 
     def generate(self, n: int, seed: int | None = None, *, mean: bool = False, given: Any = None) -> Any:
         """``n`` new rows, shaped as by `reconstruct`. Calls differ unless they share a seed.

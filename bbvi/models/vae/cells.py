@@ -16,13 +16,14 @@ from bbvi.models import numeric_columns
 from bbvi.models.levels import Coder
 
 MOST_CLASSES = 256
+MOST_LEVELS, ROWS_A_LEVEL = 50, 3  # beyond these a text column is taken for names, unless it is asked for
 SAMPLE_CELLS, FEWEST_SAMPLED = 2**19, 200
 
 
 def choose(
-    table: Table, wanted: Sequence[str] | str | None, besides: Sequence[str], text: bool
+    table: Table, wanted: Sequence[str] | str | None, besides: Sequence[str], most_levels: int
 ) -> dict[str, Any]:
-    """The one array of several cells a row, if there is one; else the numeric (or also ``text``) columns."""
+    """The one array of several cells a row, if there is one; else the columns of numbers or few levels."""
     names = [
         table.find(name)
         for name in ([wanted] if isinstance(wanted, str) else wanted or ())
@@ -43,7 +44,7 @@ def choose(
     if len(set(names)) < len(names):
         raise InputError(f"The columns {names} name one twice.")
     candidates = names or [name for name in flat.columns if name not in reserved]
-    left_out = {name: why for name in candidates if (why := _unfit(flat, name, bool(names), text))}
+    left_out = {name: why for name in candidates if (why := _unfit(flat, name, bool(names), most_levels))}
     used = [name for name in candidates if name not in left_out]
     if not used or (names and left_out):
         reasons = ", ".join(f"{name!r} is {why}" for name, why in list(left_out.items())[:8])
@@ -103,16 +104,20 @@ def names(learned: dict[str, Any]) -> list[str]:
 
 
 def survey(table: Table, learned: dict[str, Any]) -> dict[str, Any]:
-    """In one pass: each cell's least and greatest value and share of gaps, and whether all are whole."""
-    width, whole = math.prod(learned["shape"]), True
+    """In one pass: each cell's least and greatest value and share of gaps, and whether it is always whole."""
+    width = math.prod(learned["shape"])
+    wholes = np.ones(width, bool)
     least, greatest, gaps = np.full(width, np.nan), np.full(width, np.nan), np.zeros(width)
     for chunk in table.chunks():
         x = matrix(chunk, learned)
         least, greatest = np.fmin(least, np.fmin.reduce(x)), np.fmax(greatest, np.fmax.reduce(x))
         gaps += np.isnan(x).sum(0) if has_gaps(x) else 0
-        whole = whole and are_whole(x)
-    found = {"least": least, "greatest": greatest, "gaps": gaps / len(table)}
-    return {name: torch.from_numpy(value).nan_to_num() for name, value in found.items()} | {"whole": whole}
+        if x.dtype.kind == "f" and wholes.any():
+            wholes &= ~(x > np.floor(x)).any(0)
+    found = {"least": least, "greatest": greatest, "gaps": gaps / len(table), "wholes": wholes}
+    return {name: torch.from_numpy(value).nan_to_num() for name, value in found.items()} | {
+        "whole": bool(wholes.all())
+    }
 
 
 def extreme(x: np.ndarray, learned: dict[str, Any]) -> np.ndarray:
@@ -131,8 +136,8 @@ def are_whole(x: np.ndarray) -> bool:
     return x.dtype.kind != "f" or not (x > np.floor(x)).any()
 
 
-def _unfit(table: Table, name: str, strict: bool, text: bool) -> str | None:
-    if text and 0 < len(table.levels.get(name, ())) <= MOST_CLASSES:
+def _unfit(table: Table, name: str, strict: bool, most_levels: int) -> str | None:
+    if 0 < len(table.levels.get(name, ())) <= most_levels:
         return None
     if why := numeric_columns.unfit(table, name, strict):
         return why

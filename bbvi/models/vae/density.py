@@ -23,7 +23,7 @@ from bbvi.families.encoder import Design
 from bbvi.likelihoods import Likelihood, resolve
 from bbvi.models import numeric_columns
 from bbvi.models.arguments import check_choice, check_count
-from bbvi.models.vae import cells, learning
+from bbvi.models.vae import cells, learning, mixed
 from bbvi.networks.layers import Bypassed, channels_last, own_network, perceptron, tried, upward
 from bbvi.networks.products import Dense
 from bbvi.torch_state import scope
@@ -71,6 +71,8 @@ class Decoding(Model):
 
     def noise(self, latent: Latent, predictor: Tensor, batch: Batch) -> Distribution:
         """A table's columns each have their own copy of the likelihood's latents; pixels share one."""
+        if self.mixed:
+            return self.mixed(latent, predictor, batch)
         return self.likelihood(latent, predictor, batch, self.likelihood.start.shape)
 
     # What the encoder is told
@@ -82,11 +84,13 @@ class Decoding(Model):
     def encoder_design(self) -> Design:
         learned, gaps = self.learned, bool(self.learned["gaps"].any())
         hidden = [128, 128] if self.linear and gaps else learned["hidden"]  # gaps make q nonlinear in a row
-        shape = (-1,) if self.likelihood.classes else learned["shape"]
+        shape = (-1,) if self.likelihood.classes or self.mixed else learned["shape"]
         return Design(hidden, shape, learned["image"], gaps)
 
     def encoder_inputs(self, batch: Batch) -> Tensor:
         x, seen = batch["x"], batch.get(SEEN)
+        if self.mixed:
+            return self.mixed.inputs(x if seen is None else x.where(seen, torch.nan))
         if classes := self.likelihood.classes:
             x = (x[..., None] == torch.arange(classes)).to(x.dtype).flatten(1)
             seen = None if seen is None else seen.repeat_interleave(classes, 1)
@@ -107,10 +111,17 @@ class Decoding(Model):
     def learn(self, table: Table) -> dict[str, Any]:
         if not len(table):
             raise InputError("The data has no rows.")
-        takes_text = self.likelihood.link == "softmax"
-        learned = cells.choose(table, self.arguments["columns"], self.extras, takes_text)
-        table = cells.select(table, learned, self.extras)
-        learned |= cells.survey(table, learned)
+        chooses, wanted = self.arguments.get("likelihood", "") is None, self.arguments["columns"]
+        most_levels = cells.MOST_CLASSES if self.likelihood.link == "softmax" or (chooses and wanted) else 0
+        most_levels = most_levels or (
+            min(cells.MOST_LEVELS, len(table) // cells.ROWS_A_LEVEL) if chooses else 0
+        )
+        learned = cells.choose(table, wanted, self.extras, most_levels)
+        return self._learn_cells(cells.select(table, learned, self.extras), learned, mixes=chooses)
+
+    def _learn_cells(self, table: Table, learned: dict[str, Any], *, mixes: bool) -> dict[str, Any]:
+        learned = learned | cells.survey(table, learned)
+        sample = cells.sample(table, learned)
         natural = learned["whole"] and learned["least"].min().item() >= 0
         learned["counts"] = natural and learned["greatest"].max().item() > 1
         learned["bernoulli"] = (
@@ -119,9 +130,19 @@ class Decoding(Model):
         learned["latent_dim"] = self.arguments["latent_dim"] or self.default_latent_dim(len(learned["gaps"]))
         likelihood = resolve("bernoulli") if learned["bernoulli"] else self.likelihood
         learned |= learning.layers(likelihood, self.arguments, learned)
-        sample = cells.sample(table, learned)
+        kinds = mixed.kinds(sample, learned) if mixes and not learned["array"] else {}
+        if kinds and list(kinds) not in (["normal"], ["bernoulli"]):
+            learned["kinds"] = kinds
+            return learned | mixed.units(sample, len(table), learned)
         learned |= learning.fences(likelihood, sample, len(table), learned) if self.robust else {}
         return learned | learning.units(likelihood, sample, learned)
+
+    def adopt_format_1(self, table: Table) -> None:
+        """It had one likelihood for all the columns, and kept every cell."""
+        if self.learned.keys() & {"kinds", "fences"}:
+            self.robust = False
+            chosen = {k: v for k, v in self.learned.items() if k not in ("kinds", "fences")}
+            self.adopt(self._learn_cells(table, chosen, mixes=False))
 
     def default_latent_dim(self, width: int) -> int:
         return max(1, min(20, width - 1, round(1.5 * math.sqrt(width))))
@@ -130,7 +151,9 @@ class Decoding(Model):
         super().adopt(learned)
         self.dtype = torch.float64 if learned["float64"] else torch.float32
         self.likelihood = resolve("bernoulli") if learned["bernoulli"] else self.likelihood
-        self.likelihood.adopt(learned["calibration"])
+        self.mixed = mixed.Mixed(learned) if "kinds" in learned else None
+        if not self.mixed:
+            self.likelihood.adopt(learned["calibration"])
         for name in ("origin", "gain"):
             self.register_buffer(name, learned[name], persistent=False)
         with scope(self.dtype):
@@ -158,7 +181,9 @@ class Decoding(Model):
 
     def select(self, table: Table, *, training: bool) -> Table:
         table = cells.select(table, self.learned, self.extras)
-        learning.check_support(self.likelihood, table, self.learned)
+        for likelihood, own in mixed.parts(self.learned) if self.mixed else [(self.likelihood, self.learned)]:
+            if not (self.mixed and likelihood.link == "softmax"):  # levels have been checked
+                learning.check_support(likelihood, table, own)
         return replace(table, notes=table.notes + numeric_columns.notes(self.learned)) if training else table
 
     def usable(self, table: Table) -> np.ndarray:

@@ -69,14 +69,11 @@ def _latent_space(codes: Tensor) -> Plot:
 
 
 def _explained(model: Decoding, x: Tensor, again: Tensor) -> Bars:
-    if model.likelihood.classes:
-        shares, caption = (
-            torch.where(x.isnan(), x, x == again).nanmean(0),
-            "The share of cells given back right.",
-        )
-    else:
-        shares = 1 - (x - again).square().nansum(0) / (x - x.nanmean(0)).square().nansum(0)
-        caption = "The share of each column's variance that its reconstruction explains."
+    right = torch.where(x.isnan(), x, x == again).nanmean(0)
+    explained = 1 - (x - again).square().nansum(0) / (x - x.nanmean(0)).square().nansum(0)
+    classes = [bool(model.likelihood.classes) or name in model.levels for name in cells.names(model.learned)]
+    shares = right.where(torch.tensor(classes), explained)
+    caption = "The share of each column's variance, or of its classes, that the reconstruction gives back."
     values = shares[:SHOWN_COLUMNS].nan_to_num(0.0).clamp(0, 1).numpy().astype(np.float64)
     return Bars("Reconstructions", cells.names(model.learned)[:SHOWN_COLUMNS], values, caption)
 

@@ -25,7 +25,8 @@ class VAE(Decoding):
         hidden: the width of the encoder's hidden layer, or of each; the decoder mirrors them. [] is linear.
         network: mlp or conv. By default images get convolutions, unless ``hidden`` is given.
         decoder: your own module, from codes to each cell's predictor in units of the data's spread.
-        likelihood: a name or a callable. By default bernoulli for 0/1 data, and otherwise normal.
+        likelihood: a name or a callable. By default each column of a table gets one that suits it; an
+            array gets bernoulli for 0/1 data, and otherwise normal.
         columns: a table's columns, or the name of one array.
     """
 
@@ -41,9 +42,17 @@ class VAE(Decoding):
         return figures.pictures(self, batch, values)
 
     def dims(self) -> dict[str, list[str]]:
+        if self.mixed:
+            axes = {"sigma": "normal", "concentration": "negative_binomial"}
+            return {name: [f"{kind}_column"] for name, kind in axes.items() if kind in self.learned["kinds"]}
         return results.dims(self)
 
     def coords(self) -> dict[str, list[Any]]:
+        if self.mixed:
+            names = self.learned["columns"]
+            return {"column": names} | {
+                f"{k}_column": [names[j] for j in v] for k, v in self.learned["kinds"].items()
+            }
         return {"column": cells.names(self.learned)} if len(self.learned["shape"]) == 1 else {}
 
     def predict(self, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from bbvi.auto.encoded import Encoded
 from bbvi.core.approximation import Approximation
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.data.table import some
 from bbvi.errors import InputError
 from bbvi.likelihoods.adapters import Typical
 from bbvi.models import reconstruction
@@ -75,9 +76,10 @@ def describe(model: Decoding, data: Dataset) -> list[str]:
     layers = "convolutions" if learned["image"] else "a linear map" if model.linear else "a perceptron"
     decoder = "your decoder" if model.arguments.get("decoder") else layers
     shape = " × ".join(map(str, learned["shape"]))
-    lines = [
-        f"A code of {learned['latent_dim']} goes through {decoder} to {shape} {model.likelihood.name} cells."
-    ]
+    name = "mixed" if model.mixed else model.likelihood.name
+    lines = [f"A code of {learned['latent_dim']} goes through {decoder} to {shape} {name} cells."]
+    for kind, places in learned.get("kinds", {}).items():
+        lines.append(f"Under the likelihood {kind}: {some([learned['columns'][j] for j in places])}.")
     if gaps := learned["gaps"].mean().item():
         lines.append(f"{gaps:.1%} of the cells are missing, and are left out of the likelihood.")
     return lines + extremes(model, data)
