@@ -176,7 +176,8 @@ def _describe_codes(problem: Problem, evaluator: Evaluator, result: Result, budg
             "held_out_log_likelihood": objectives.iwae(ratios).mean().item(),
         }
     result.metrics |= metrics
-    if gap.is_wide(problem, metrics["elbo_gap"]) and encoders.needs_close_q(problem.joint):
+    wide = problem.steps >= CHECKED_STEPS and gap.is_wide(problem, metrics["elbo_gap"])
+    if wide and encoders.needs_close_q(problem.joint):
         last = problem.guide.encoder and problem.guide.encoder.head == "flow"
         result.advice.append(WIDE_GAP.format(metrics["elbo_gap"], "" if last else "head=flow or "))
     if not active and len(problem.data) > 1:

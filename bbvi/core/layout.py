@@ -48,9 +48,8 @@ class Layout:
     def unpack(self, shared: Tensor, local: Tensor) -> Values:
         inputs = {}
         for sites, values in ((self.globals, shared), (self.locals, local)):
-            for site, part in zip(
-                sites, values.split([s.size for s in sites], -1) if sites else (), strict=True
-            ):
+            parts = values.split([site.size for site in sites], -1) if len(sites) > 1 else [values]
+            for site, part in zip(sites, parts, strict=False):
                 inputs[site.name] = part.reshape((*values.shape[:-1], *site.shape))
         return inputs
 

@@ -90,6 +90,8 @@ class Gaussian:
 
     def tail_times(self, vectors: Tensor) -> Tensor:
         """The blocks alone, applied to the tail of each row."""
+        if not len(self.scale) and len(self.blocks) == 1 and self.blocks[0].shape[-1] == 1:
+            return vectors * self.blocks[0].flatten()
         return self._by_block(vectors, _product)
 
     def whiten(self, gradients: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ class Tensors(nn.Module):
 
     @property
     def values(self) -> Values:
-        return {k.replace("%2E", "."): v for k, v in self.named_parameters(remove_duplicate=False)}
+        return {k.replace("%2E", "."): v for k, v in self._parameters.items() if v is not None}
 
     def hold(self, values: Mapping[str, Tensor]) -> None:
         self._parameters = {k.replace(".", "%2E"): nn.Parameter(v.detach(), False) for k, v in values.items()}

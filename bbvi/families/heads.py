@@ -51,7 +51,7 @@ class Head(nn.Module):
         return Draw({self.site.name: value}, self.log_prob(factors, value), True, draw.q)
 
     def draw(self, factors: Tensor, noise: Tensor) -> Draw:
-        loc, log_scale = factors[..., 0], factors[..., 1]
+        loc, log_scale = (factors if self.width == 2 else factors[..., :2]).unbind(-1)
         value = torch.addcmul(loc, scale := log_scale.exp(), self.mixed(factors, noise))
         log_q = -by_row(torch.addcmul(log_scale + LOG_ROOT_2PI, noise, noise, value=0.5))
         q, held = self.distribution(factors, loc, scale), partial(self.log_prob, factors.detach(), value)

@@ -191,7 +191,7 @@ class Evaluator:
         # Antithetic pairs cancel noise from an ELBO, but draws that are compared must be independent.
         noise = (
             family.noise(count, random, matched=False).first(count)
-            if self.nested
+            if self.nested and count > 1
             else family.independent_noise(count, random)
         )
         found = family.draw(noise)
@@ -200,9 +200,9 @@ class Evaluator:
             log_q = by_row(log_q) if self.joint.sites[name].local else log_q.reshape(count, -1).sum(1)
             drawn[name] = Draw({name: labels}, log_q, scored=True)
         if self.layout.size:
-            log_q = found.log_q - total(
-                [draw.log_q.detach().reshape(count, -1).sum(1) for draw in drawn.values()]
-            )
+            log_q = found.log_q
+            for draw in drawn.values():
+                log_q = log_q - draw.log_q.detach().reshape(count, -1).sum(1)
             drawn[VECTOR] = self._vector(family, noise.normal, found.points, log_q)
         return drawn
 
@@ -218,7 +218,7 @@ class Evaluator:
         inputs = self.layout.unpack(*self.layout.split(points))
         return (
             Draw(inputs, log_q, False, None, through_path, points)
-            if family.has_score
+            if family.has_score and not self.decodes  # beside a network's noise, it would gain nothing
             else Draw(inputs, log_q)
         )
 

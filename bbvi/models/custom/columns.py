@@ -94,7 +94,7 @@ class CustomColumns(Function):
         """The columns whose gaps the model deals with, and what it takes to mask the observed ones'."""
         names, filled = self.targets, None
         events = masks.events(output, names) if output is not None else names
-        if self.several or (self.masks_cells and not events and any(self.shapes.values())):
+        if names and (self.several or (self.masks_cells and not events and any(self.shapes.values()))):
             filled = with_medians(torch.tensor(masks.joined(sample.table, names)))
             filled = filled if self.several else filled.unflatten(1, self.shapes[names[0]])
         gaps = columns_with_own_gaps(self, self.observed, sample, entries, filled if self.several else None)

@@ -1,10 +1,13 @@
 """A model of one's own under an encoder has what the built-in VAE has."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from scipy import stats
+from scipy import sparse, stats
 from torch import nn
 from torch.distributions import Bernoulli, Categorical, Independent, Multinomial, Normal, Poisson
 
@@ -187,3 +190,18 @@ def test_a_modules_weights_are_latents_with_the_exact_posterior():
     np.testing.assert_allclose(np.r_[found.mean["net.weight"][0], found.mean["net.bias"]], exact, atol=0.02)
     evidence = stats.multivariate_normal(cov=design @ design.T / 4 + np.eye(30)).logpdf(y)
     assert found.elbo == pytest.approx(evidence, abs=0.05)
+
+
+def test_the_single_cell_example_keeps_the_batch_out_of_the_code():
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "single_cell.py"))
+    random = np.random.default_rng(1)
+    state, batch = random.normal(size=(400, 1)), random.integers(2, size=400)
+    logs = state * random.normal(size=30) + batch[:, None] * random.normal(size=30)
+    cells = {
+        "x": sparse.csr_array(random.poisson(3 * np.exp(logs / 2))),
+        "batch": np.array(["a", "b"])[batch],
+    }
+    found = bbvi.fit(example["SingleCell"](30, 2, size=1), cells, **ENCODER, max_steps=400)
+    code = found.encode(cells)["z"][:, 0]
+    assert abs(stats.spearmanr(code, state[:, 0])[0]) > 0.9
+    assert abs(np.corrcoef(code, batch)[0, 1]) < 0.2
