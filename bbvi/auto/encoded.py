@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Normal
 
 from bbvi import objectives
 from bbvi.core.approximation import Pool
@@ -18,6 +19,7 @@ from bbvi.core.generative import GenerativeModel
 from bbvi.core.joint import Joint
 from bbvi.core.latent import Values
 from bbvi.core.sites import Site
+from bbvi.core.supports import elementary
 from bbvi.data.dataset import EXTREME, FILLED, SEEN, Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.families.encoder import Autoencoder, Encoder, Inputs
@@ -87,7 +89,8 @@ class Encoded(Pool):
     def __init__(
         self, draws: Values, count: int, model: GenerativeModel, guide: Guide, layout: dict[str, Any]
     ) -> None:
-        """``layout`` has the model's sites, and the names of those that are summed out or the user's."""
+        """``layout`` has the model's sites, the names of those that are summed out or the user's, and
+        whether the locals are ``plain``: Normal codes for a decoder."""
         super().__init__(draws, torch.full((count,), 1 / count, device=CPU))
         self.model, self.guide, self.layout = model, guide, layout
         self.sites = {
@@ -108,7 +111,9 @@ class Encoded(Pool):
         guide.reached = live.reached
         guide.encoder = copy.deepcopy(live.encoder, {id(joint.model): joint.model})
         layout = {"sites": sites, "summable": sorted(evaluator.summed), "direct": sorted(joint.direct)}
-        return cls(draws, count, joint.model, guide.to(CPU), layout)
+        priors = (joint.trace.priors[name] for name, site in joint.sites.items() if site.local)
+        plain = evaluator.decodes and all(type(elementary(prior)) is Normal for prior in priors)
+        return cls(draws, count, joint.model, guide.to(CPU), layout | {"plain": plain})
 
     @property
     def default_draws(self) -> int:
@@ -191,7 +196,7 @@ class Encoded(Pool):
     def _plain_codes(self) -> bool:
         """Whether the encoder's own means are the locals'."""
         return bool(
-            self.autoencoder
+            (self.autoencoder or self.layout["plain"])
             and self.guide.custom is None
             and self.guide.encoder
             and self.guide.encoder.head != "flow"
@@ -258,6 +263,7 @@ class Encoded(Pool):
     def restore(cls, snapshot: dict[str, Any], model: GenerativeModel) -> Encoded:
         """The entry ``guide`` is a fresh `Guide` around the code that the user has passed again."""
         guide, layout = snapshot["guide"], {name: snapshot[name] for name in ("sites", "summable", "direct")}
+        layout["plain"] = snapshot.get("plain", False)
         fitted = cls(snapshot["draws"], snapshot["count"], model.eval(), guide, layout)
         with scope(model.dtype):
             if described := snapshot["encoder"]:

@@ -23,6 +23,7 @@ from bbvi.errors import InputError
 from bbvi.models.predictive import LACKING
 from bbvi.torch_state import seeded
 
+MOST_WRITTEN = 200  # cells a row, for rows.csv to hold them
 GENERATED_AT_ONCE = 64  # rows that share a draw of the globals
 
 

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytorch_lightning as pl
+import torch
+from torch import nn
+from torch.distributions import Bernoulli, Independent, Normal
 
 import bbvi
 from bbvi.models import VAE
@@ -17,6 +20,18 @@ from benchmarks.measure import installed, timed
 DEBIAN = "/usr/share/datasets/fashion-mnist"
 PEER_EPOCHS, MOST_EPOCHS = 10, 4
 QUICK_ROWS = 5000
+
+
+class HandWritten(nn.Module):
+    """The built-in VAE's decoder, as a model of one's own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.decoder = nn.Sequential(nn.Linear(LATENTS, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, PIXELS))
+
+    def forward(self, latent, batch):
+        code = latent.local("z", Independent(Normal(torch.zeros(LATENTS), 1.0), 1))
+        return Bernoulli(logits=self.decoder(code))
 
 
 def run(quick: bool) -> list[dict]:
@@ -39,12 +54,18 @@ def run(quick: bool) -> list[dict]:
     else:
         ours["job"] = "target not reached"
     plain = _row(job, "bbvi, float32", epochs, *_ours(x, test, epochs, precision="float32"))
+    own = _row(
+        job,
+        "bbvi, written by hand",
+        epochs,
+        *_ours(x, test, epochs, HandWritten(), observed="x", family="encoder"),
+    )
     job, recipe = "bbvi's schedule", Recipe(MOST_EPOCHS, tuned=True)
     scheduled = [_row(job, "bbvi", MOST_EPOCHS, *_ours(x, test, MOST_EPOCHS))]
     scheduled += [
         _row(job, f"{tool}, tuned", MOST_EPOCHS, *fit(recipe, x, test)) for tool, fit in peers.items()
     ]
-    return [ours, plain, *theirs, *scheduled, *_overhead(x, 50 if quick else 300)]
+    return [ours, plain, own, *theirs, *scheduled, *_overhead(x, 50 if quick else 300)]
 
 
 def images(part: str) -> np.ndarray:
@@ -52,8 +73,8 @@ def images(part: str) -> np.ndarray:
     return np.uint8(np.frombuffer(gzip.decompress(packed), np.uint8, offset=16).reshape(-1, PIXELS) > 127)
 
 
-def _ours(x: np.ndarray, test: np.ndarray, epochs: int, **settings) -> tuple[float, float]:
-    posterior, seconds = timed(bbvi.fit, VAE(LATENTS, HIDDEN), x, max_epochs=epochs, **settings)
+def _ours(x: np.ndarray, test: np.ndarray, epochs: int, model=None, **settings) -> tuple[float, float]:
+    posterior, seconds = timed(bbvi.fit, model or VAE(LATENTS, HIDDEN), x, max_epochs=epochs, **settings)
     return seconds, posterior.score(test, draws=1).mean().item()  # with one draw, the score is the ELBO
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from bbvi.auto.encoded import Encoded
+from bbvi.auto.encoded import DRAWS_OF_LARGE, Encoded
 from bbvi.auto.locals import conditional_locals
 from bbvi.core.approximation import Approximation
 from bbvi.core.bijections import elementary
@@ -21,8 +22,10 @@ from bbvi.core.presenter import Scene
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.errors import InputError
 from bbvi.models.custom.columns import CustomColumns
-from bbvi.models.predictive import CHUNK_CELLS, Largest, draws_for, intervals
+from bbvi.models.predictive import CHUNK_CELLS, FEWEST_DRAWS, Largest, draws_for, intervals
+from bbvi.models.reconstruction import MOST_WRITTEN, log_likelihood
 from bbvi.models.scoring import Scoring, by_row, inspecting
+from bbvi.networks.layers import is_deep
 from bbvi.torch_state import generator
 
 INFERRED_DRAWS = 400  # where locals have to be inferred afresh
@@ -36,6 +39,10 @@ COUPLED = (
 
 def rows_of(model: CustomColumns, approximation: Approximation, data: Dataset) -> Iterator[dict[str, Any]]:
     """Locals are inferred afresh from each row's observation, or follow their prior if there is none."""
+    wide = sum(map(math.prod, model.shapes.values())) > MOST_WRITTEN
+    if wide and _decodes(model, approximation) and model.finds_observed(data.table):
+        yield from _codes(model, approximation, data)  # type: ignore[arg-type]
+        return
     draws = approximation.sample(draws_for(len(data)), 0)
     for scene in scenes(model, approximation, draws, data):
         with inspecting(model), Largest() as largest:
@@ -51,6 +58,19 @@ def rows_of(model: CustomColumns, approximation: Approximation, data: Dataset) -
             for name, column in intervals(part, fewer, scene.batch).items():
                 columns |= _spread(name + suffix, column)
         yield columns or {"prediction": np.full(scene.batch.size, np.nan)}
+
+
+def _decodes(model: CustomColumns, approximation: Approximation) -> bool:
+    return isinstance(approximation, Encoded) and is_deep(model)
+
+
+def _codes(model: CustomColumns, encoded: Encoded, data: Dataset) -> Iterator[dict[str, Any]]:
+    """For rows of too many cells to write: each local's mean, and the log likelihood."""
+    for inferred in encoded.infer(data, DRAWS_OF_LARGE):
+        columns: dict[str, Any] = {}
+        for name, mean in encoded.means(inferred).items():
+            columns |= _spread(name, mean.numpy())
+        yield columns | {"log_likelihood": log_likelihood(model, inferred).numpy()}
 
 
 def scenes(
@@ -79,8 +99,10 @@ def scenes(
             if infers
             else draws_for(min(len(data), PROCESS_ROWS) ** 2 if transfer.inputs else len(data))
         )
+        most = FEWEST_DRAWS if _decodes(model, approximation) else most
         count = min([most, *map(len, draws.values())])
-    drawn = max(count, INFERRED_DRAWS) if infers else count  # the locals' chains learn from each other
+    chains = infers and not isinstance(approximation, Encoded)
+    drawn = max(count, INFERRED_DRAWS) if chains else count  # which learn from each other
     shared = {name: value[torch.arange(drawn) % count] for name, value in shared.items()}
     width = max([1, *(value[0].numel() for value in data.batch(slice(0, 1)).values() if _is_column(value))])
     size = min(max(2, CHUNK_CELLS // (drawn * width)), PROCESS_ROWS if transfer.inputs else len(data))

@@ -18,10 +18,10 @@ from bbvi.data.table import some
 from bbvi.errors import InputError
 from bbvi.likelihoods.adapters import Typical
 from bbvi.models import reconstruction
+from bbvi.models.reconstruction import MOST_WRITTEN
 from bbvi.models.vae import cells
 from bbvi.models.vae.density import Decoding
 
-MOST_WRITTEN = 200  # cells a row, for rows.csv to hold them
 SAMPLES = 100
 FRAME_ROWS = 8192
 FEWEST_DRAWS, TOTAL_DRAWS = 8, 2**23  # a long file gets fewer importance draws a row

@@ -117,6 +117,14 @@ def test_the_encoder_sees_the_chosen_columns_and_images_in_their_shape():
     assert list(chosen.approximation.guide.encoder.inputs.columns) == ["other"]
 
 
+def test_wide_rows_are_predicted_by_their_codes_and_scores():
+    x = RANDOM.normal(size=(20, 201))
+    found = bbvi.fit(Deep(201), x, **ENCODER, max_steps=1)
+    table = found.predict(x)
+    assert list(table) == ["row", "z_1", "z_2", "log_likelihood"]
+    np.testing.assert_allclose(table["log_likelihood"], found.score(x, 16))
+
+
 def labelled(latent, batch):
     kind = latent.local("kind", Categorical(torch.tensor([0.3, 0.7])))
     return {"size": Normal(2.0 * kind + batch["shift"], 1.0), "sick": Bernoulli(logits=2.0 * kind - 1)}
