@@ -32,7 +32,7 @@ class Wave(NamedTuple):
 
 FIRST, LATER = Wave(16, 128, 1.0), Wave(32, 384, 4.0)
 FEW = Wave(4, 4, 1.0)  # for a regression, whose only other mode would be by its prior or by its data
-MOST_WAVES = 4
+MOST_WAVES, STEP_BUDGET = 4, 0.003  # the budget is in nominal seconds
 RUGGED = 0.1  # the share of the first wave that must settle elsewhere, for a second to follow
 PARTLY_KNOWN = 2  # one in so many scouts takes only a few numbers from the prior
 SCREENED, SPARE = 1 / 4, 8  # this share of the scouts are the highest of so many further draws for each
@@ -65,6 +65,8 @@ class Search:
     modes: list[Mode] = field(default_factory=list)  # distinct, and the best first
     found: list[Mode] = field(default_factory=list)  # those that were new, in turn
     complete: bool = True  # whether every peak that may carry mass was fitted
+    held: Tensor = field(init=False)  # which coordinates the scouts leave alone
+    scales: Tensor = field(init=False)  # a point that has their values
 
     def __post_init__(self) -> None:
         self.random = generator(self.seed, 5)
@@ -94,7 +96,7 @@ class Search:
         """The first is on the known mode. Others keep part of it, in case it is wrong only in part."""
         target, random, size = self.scouted, self.random, len(frame.loc)
         fewest = wave.fewest * (2 if target.layout.blocks() else 1)  # such a fit takes far longer anyway
-        affordable = target.affordable(wave.evaluations * target.cost(1), fewest, wave.most)
+        affordable = target.affordable(min(wave.evaluations * target.cost(1), STEP_BUDGET), fewest, wave.most)
         count = math.ceil(max(1, self.effort) * affordable)
         drawn = dispersed(target, (1 + SPARE) * count, self.seed, 5, number)
         if (free := ordinary(target.layout) & ~self.held).any():
