@@ -112,7 +112,8 @@ class Chains:
         return sum(each.reshape(self.count, -1).sum(1) for each in logs)
 
     def _starts(self, family: Family, start: Importance, superchain: Tensor) -> State:
-        rows = (start.log_ratios >= start.log_ratios.quantile(POOREST)).nonzero()[superchain, 0]
+        ordinary = (start.log_ratios >= start.log_ratios.quantile(POOREST)).nonzero()[:, 0]
+        rows = ordinary[superchain % len(ordinary)]
         noise, labels = start.noise[rows], {name: value[rows] for name, value in start.labels.items()}
         state, waiting = self.pullback(noise, labels, gradient=True), self.wide
         least = state.log_ratios.min() - MOST_FALL

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -123,8 +124,7 @@ class Examiner:
 
     def _corrected(self, importance: Importance, chains: Chains, budget: float) -> Diagnosis:
         """The verdict is that of the run's end, whatever it would have been before."""
-        for found in rounds(chains, self._judged, self.effort, budget):  # noqa: B007
-            pass
+        (found,) = deque(rounds(chains, self._judged, self.effort, budget), maxlen=1)
         pool, judged = found.pool, self._judged(found.pool.draws)
         heavy = heavy_tails(judged, pool.weights)
         names = self._names(judged) if heavy.any() or not found.reliable else []
