@@ -53,17 +53,21 @@ def heavy_tails(draws: Values, weights: Tensor) -> np.ndarray:
 def with_verdicts(
     table: pd.DataFrame, draws: Values, weights: Tensor, parts: list[Part] | None, reliable: bool | None
 ) -> pd.DataFrame:
-    """The summary with ``ess``, ``r_hat``, ``reliable`` and ``heavy_tail``; ``parts`` is as in `Result`."""
-    ess, r_hat, verdicts = np.full(len(table), np.nan), np.full(len(table), np.nan), None
+    """The summary with ``ess``, ``r_hat``, ``reliable`` and ``heavy_tail``; ``parts`` is as in `Result`.
+
+    Yes and no are 1 and 0, so that a line of the table stays numeric.
+    """
+    ess = r_hat = verdicts = np.full(len(table), np.nan)
     if parts is not None:
         ess, r_hat, passed = _pooled(draws, weights, parts or [(len(weights), 0, bool(reliable))], len(table))
-        verdicts = None if reliable is None else passed
+        verdicts = verdicts if reliable is None else passed.astype(np.int64)
     varies = table["sd"].to_numpy() > 0
+    ess = np.where(varies, ess.round(), np.nan)
     return table.assign(
-        ess=np.where(varies, ess.round(), np.nan),
+        ess=ess if np.isnan(ess).any() else ess.astype(np.int64),
         r_hat=np.where(varies, r_hat, np.nan),
-        reliable=pd.Series(verdicts, table.index, "boolean" if verdicts is None else bool),
-        heavy_tail=heavy_tails(draws, weights),
+        reliable=verdicts,
+        heavy_tail=heavy_tails(draws, weights).astype(np.int64),
     )
 
 

@@ -122,7 +122,8 @@ def test_a_heavy_tail_marks_only_its_own_mean_and_sd(tmp_path):
     assert list(table.columns[5:]) == CHECKS
     assert table.loc["scale", "q50"] == pytest.approx(1, abs=0.15)
     assert table["reliable"].all()
-    assert table["heavy_tail"].to_dict() == {"scale": True, "mu": False}
+    assert table["heavy_tail"].to_dict() == {"scale": 1, "mu": 0}
+    assert table.loc["mu"].dtype == float
     pd.testing.assert_frame_equal(bbvi.load(tmp_path / "run", model=model).summary(), posterior.summary())
 
 
