@@ -16,8 +16,8 @@ from bbvi.core.cells import SideBySide
 from bbvi.core.densities import log_prob, sample
 from bbvi.core.latent import Given
 from bbvi.core.model import Model
-from bbvi.core.supports import stated_support
-from bbvi.data.dataset import EXTREME, Batch, Dataset
+from bbvi.core.supports import elementary, stated_support
+from bbvi.data.dataset import EXTREME, FILLED, Batch, Dataset
 from bbvi.data.table import Table
 from bbvi.errors import InputError
 from bbvi.models.predictive import LACKING
@@ -36,10 +36,10 @@ def log_likelihood(model: Model, inferred: Inferred) -> Tensor:
     """(rows,). Extreme cells have no say in a row's locals, but they count here."""
     if EXTREME not in inferred.batch:
         return inferred.log_likelihood
-    terms = [
-        log_prob(output, rows[str(model.observed)]).where(rows[EXTREME], 0.0).sum(1)
-        for output, rows in inferred.runs
-    ]
+    terms = []
+    for output, rows in inferred.runs:
+        cells = log_prob(elementary(output), rows[str(model.observed)].where(rows[EXTREME], rows[FILLED]))
+        terms.append(cells.where(rows[EXTREME], 0.0).flatten(1).sum(1))
     return inferred.log_likelihood + inferred.expected(terms).nan_to_num(-torch.inf)
 
 

@@ -46,6 +46,9 @@ class Amortized(CustomColumns):
         shown = [used.get(found := table.find(name), found) for name in wanted or learned["columns"]]
         learned["columns"] = list(dict.fromkeys([*learned["columns"], *shown]))
         table = table.select(learned["columns"])
+        masked = learned["masks"]
+        if layers.is_deep(self) and masked and masked["columns"] == self.targets and not masked["events"]:
+            masked |= masks.fences(table, self.targets)
         learned |= {"levels": table.levels, "shown": shown}
         return learned | {"design": self._design(masks.sample(table.select(shown)), learned)._asdict()}
 

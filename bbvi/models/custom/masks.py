@@ -11,7 +11,8 @@ from torch.distributions import Distribution
 
 from bbvi.core.cells import SideBySide
 from bbvi.core.supports import elementary
-from bbvi.data.dataset import FILLED, SEEN
+from bbvi.data import extremes
+from bbvi.data.dataset import EXTREME, FILLED, SEEN
 from bbvi.data.extremes import with_medians
 from bbvi.data.table import Table
 
@@ -51,6 +52,19 @@ def survey(table: Table, names: list[str]) -> dict[str, Any]:
     return {"shares": torch.zeros_like(fill) + torch.as_tensor(gaps) / len(table), "fill": fill}
 
 
+def fences(table: Table, names: list[str]) -> dict[str, Any]:
+    """The limits of ordinary cells, if any cell is beyond them. The likelihood may be one for a long tail."""
+    table = table.select(names)
+    pooled = len(names) == 1 and table.columns[names[0]].ndim > 2
+    limits = extremes.fences(
+        torch.tensor(joined(sample(table), names)), len(table), extremes.SKEWED_VOID, pooled=pooled
+    )[1]
+    found = any(
+        extremes.beyond(joined(chunk, names, np.float32), limits.float()).any() for chunk in table.chunks()
+    )
+    return {"fences": limits} if found else {}
+
+
 def events(output: Any, names: list[str]) -> list[str]:
     """The columns whose distribution is over whole rows, or may be, so that no one cell can be left out."""
     parts = output.parts if isinstance(output, SideBySide) else dict.fromkeys(names, elementary(output))
@@ -58,13 +72,15 @@ def events(output: Any, names: list[str]) -> list[str]:
 
 
 def entries(cells: np.ndarray, shapes: dict[str, list[int]], masks: dict[str, Any]) -> dict[str, np.ndarray]:
-    """What a batch needs beside these observations, if they have gaps."""
-    if not np.isnan(cells.min(initial=0)):
+    """What a batch needs beside these observations, if they have gaps or extreme cells."""
+    extreme = extremes.beyond(cells.reshape(len(cells), -1), masks.get("fences"))
+    if not (extreme.any() or np.isnan(cells.min(initial=0))):
         return {}
-    seen, start = ~np.isnan(cells).reshape(len(cells), -1), 0
+    seen, start = ~np.isnan(cells).reshape(len(cells), -1) & ~extreme, 0
     for name, shape in shapes.items():
         own = seen[:, start : (start := start + math.prod(shape))]
         if name in masks["events"]:
             own &= own.all(1, keepdims=True)
     fill = np.where(seen, cells.reshape(seen.shape), masks["fill"].numpy().astype(cells.dtype))
-    return {SEEN: seen.reshape(cells.shape), FILLED: fill.reshape(cells.shape)}
+    found = {SEEN: seen, FILLED: fill} | ({EXTREME: extreme} if extreme.any() else {})
+    return {name: value.reshape(cells.shape) for name, value in found.items()}

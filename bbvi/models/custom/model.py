@@ -11,7 +11,9 @@ from torch import Tensor
 from bbvi.core.approximation import Approximation
 from bbvi.core.latent import Values
 from bbvi.core.presenter import Scene
+from bbvi.data import extremes
 from bbvi.data.dataset import Batch, Dataset
+from bbvi.models.custom import masks
 from bbvi.models.custom.amortized import Amortized
 from bbvi.models.custom.derived import with_derived
 from bbvi.models.custom.rows import rows_of, scenes
@@ -24,12 +26,21 @@ class Custom(Amortized):
         return self.shapes
 
     def report_observed(self, values: Tensor, batch: Batch) -> tuple[Tensor, list[str]]:
-        names = [
-            f"{name}[{j + 1}]" if self.shapes[name] else name
-            for name in (self.shapes if self.several else ())
-            for j in range(math.prod(self.shapes[name]))
+        return values, self._cell_names if self.several else []
+
+    def describe(self, approximation: Approximation, data: Dataset) -> list[str]:
+        if (limits := self.learned.get("masks", {}).get("fences")) is None:
+            return []
+        chunks = (masks.joined(chunk, self.targets) for chunk in data.table.chunks())
+        return extremes.notes(chunks, limits, self._cell_names)
+
+    @property
+    def _cell_names(self) -> list[str]:
+        return [
+            f"{name}[{j + 1}]" if shape else name
+            for name, shape in self.shapes.items()
+            for j in range(math.prod(shape))
         ]
-        return values, names
 
     def coords(self) -> dict[str, list[Any]]:
         return self.levels | self.learned.get("coords", {})

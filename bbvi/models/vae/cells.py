@@ -120,14 +120,6 @@ def survey(table: Table, learned: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def extreme(x: np.ndarray, learned: dict[str, Any]) -> np.ndarray:
-    """Which cells lie beyond the fences; one False if the training rows needed none."""
-    if "fences" not in learned:
-        return np.zeros((), bool)
-    low, high = learned["fences"].numpy()
-    return (x < low) | (x > high)
-
-
 def has_gaps(x: np.ndarray) -> bool:
     return x.dtype.kind == "f" and bool(np.isnan(x.min(initial=0)))
 

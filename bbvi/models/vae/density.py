@@ -16,6 +16,7 @@ from torch.distributions import Distribution, Independent, Normal
 
 from bbvi.core.latent import Latent
 from bbvi.core.model import Model
+from bbvi.data import extremes
 from bbvi.data.dataset import EXTREME, FILLED, SEEN, Batch
 from bbvi.data.table import Table
 from bbvi.errors import InputError
@@ -198,7 +199,7 @@ class Decoding(Model):
         if cells.has_gaps(x):
             batch[SEEN] = ~np.isnan(x)
             x = np.where(batch[SEEN], x, self.learned["fill"].numpy())
-        if (extreme := cells.extreme(x, self.learned)).any():
+        if (extreme := extremes.beyond(x, self.learned.get("fences"))).any():
             batch[FILLED] = np.where(extreme, self.learned["fill"].numpy(), x)
             batch[EXTREME], batch[SEEN] = extreme, ~extreme & batch.get(SEEN, True)
         return batch | {"x": x.astype(np.float64 if self.learned["float64"] else np.float32, copy=False)}

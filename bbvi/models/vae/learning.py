@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -18,25 +17,21 @@ from bbvi.networks.layers import default_hidden, image_of, suits_convolutions
 from bbvi.torch_state import scope
 
 MOST_WEIGHTS = 2**30
-SKEWED_VOID = 100.0  # as `extremes.VOID`, under a likelihood that expects a long tail
-SAMPLED_PIXELS = 2**17
 ABSENT_CLASS = -100.0  # the logit of a class beyond a column's levels
 
 
 def fences(likelihood: Likelihood, sample: Table, rows: int, learned: dict[str, Any]) -> dict[str, Any]:
     """If some cells are extreme: the ``fences`` beyond which they are, and the others' least and greatest."""
-    if likelihood.link in ("logit", "softmax", "cumulative") or len(sample) < extremes.FEWEST_CELLS:
+    if likelihood.link in ("logit", "softmax", "cumulative"):
         return {}
     x = torch.tensor(cells.matrix(sample, learned), dtype=torch.float64)
-    void = extremes.VOID if likelihood.link == "identity" else SKEWED_VOID
-    low, high = extremes.bulk(x.reshape(-1, 1)[:SAMPLED_PIXELS] if len(learned["shape"]) > 1 else x, void)
-    # The rows outside the sample reach further.
-    reach = void * math.sqrt(rows / len(sample)) * (high - low).where(high > low, torch.inf)
-    below, above = learned["least"] < low - reach, learned["greatest"] > high + reach
+    void = extremes.VOID if likelihood.link == "identity" else extremes.SKEWED_VOID
+    (low, high), limits = extremes.fences(x, rows, void, pooled=len(learned["shape"]) > 1)
+    below, above = learned["least"] < limits[0], learned["greatest"] > limits[1]
     if not (below | above).any():
         return {}
     return {
-        "fences": torch.stack([low - reach, high + reach]),
+        "fences": limits,
         "least": learned["least"].where(~below, low),
         "greatest": learned["greatest"].where(~above, high),
     }
@@ -45,7 +40,7 @@ def fences(likelihood: Likelihood, sample: Table, rows: int, learned: dict[str, 
 def units(likelihood: Likelihood, sample: Table, learned: dict[str, Any]) -> dict[str, Any]:
     """The predictor is ``origin + gain * decoder``, and a gap holds ``fill``, which is in the support."""
     x = torch.tensor(cells.matrix(sample, learned), dtype=torch.float64)
-    x = x.masked_fill(torch.from_numpy(cells.extreme(x.numpy(), learned)), torch.nan)
+    x = x.masked_fill(torch.from_numpy(extremes.beyond(x.numpy(), learned.get("fences"))), torch.nan)
     own = {name: column.nan_to_num(1.0) for name, column in _own_columns(likelihood, sample).items()}
     calibration = likelihood.calibrate(x, own)
     origin, typical = calibration["start"], x.nanmedian(0).values

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bbvi.auto.encoded import Encoded
 from bbvi.core.approximation import Approximation
+from bbvi.data import extremes
 from bbvi.data.dataset import Batch, Dataset
 from bbvi.data.table import some
 from bbvi.errors import InputError
@@ -82,23 +83,8 @@ def describe(model: Decoding, data: Dataset) -> list[str]:
         lines.append(f"Under the likelihood {kind}: {some([learned['columns'][j] for j in places])}.")
     if gaps := learned["gaps"].mean().item():
         lines.append(f"{gaps:.1%} of the cells are missing, and are left out of the likelihood.")
-    return lines + extremes(model, data)
-
-
-def extremes(model: Decoding, data: Dataset) -> list[str]:
-    """A line on the extreme cells, if there are any."""
-    learned, found, start = model.learned, [], 0
-    for chunk in data.table.chunks() if "fences" in learned else ():
-        x = cells.matrix(chunk, learned)
-        found += [(start + row, cell, x[row, cell]) for row, cell in np.argwhere(cells.extreme(x, learned))]
-        start += len(chunk)
-    if not found:
-        return []
-    row, cell, value = found[0]
-    return [
-        f"Extreme cells left out of the fit: {len(found):,}. The first is {value:g}, in row {row + 1} of "
-        f"column {cells.names(learned)[cell]!r}."
-    ]
+    chunks = (cells.matrix(chunk, learned) for chunk in data.table.chunks())
+    return lines + extremes.notes(chunks, learned.get("fences"), cells.names(learned))
 
 
 def dims(model: Decoding) -> dict[str, list[str]]:

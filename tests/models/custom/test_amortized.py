@@ -117,6 +117,16 @@ def test_the_encoder_sees_the_chosen_columns_and_images_in_their_shape():
     assert list(chosen.approximation.guide.encoder.inputs.columns) == ["other"]
 
 
+def test_an_extreme_cell_is_left_out_of_the_fit_but_not_of_its_score():
+    spoiled = GAPPED.copy()
+    spoiled[3, 0] = 99999
+    found = bbvi.fit(Deep(), spoiled, **ENCODER, max_steps=150, validation=0)
+    exact = stats.multivariate_normal(cov=COVARIANCE).logpdf(X).mean()
+    assert found.score(X).mean() > exact - 0.2
+    assert found.score(spoiled[:9]).argmin() == 3
+    assert "99999, in row 4 of column 'x[1]'" in found.notes[-1]
+
+
 def test_wide_rows_are_predicted_by_their_codes_and_scores():
     x = RANDOM.normal(size=(20, 201))
     found = bbvi.fit(Deep(201), x, **ENCODER, max_steps=1)
