@@ -25,13 +25,13 @@ from bbvi.torch_state import CPU
 from bbvi.updates.base import FamilyUpdate
 from bbvi.updates.profile import Fits, Profile, join, take
 
-MOST_RESTARTS, MOST_SEARCHES, MOST_EXPLORATIONS = 8, 20, 4
+MOST_RESTARTS, MOST_LEAPS, MOST_SEARCHES, MOST_EXPLORATIONS = 8, 3, 20, 4
 # The search.
 RADIUS = 1.5  # of its points, in sds; much nearer, and the fits' own errors would pass for curvature
 WIDEST_CHANGE = 3.0  # of θ's sd in one step
 LONGEST_STEP = 1.0  # of a log scale, unless its sd allows more
 STRIDES = (0.3, 1.0, 2.0)  # multiples of Newton's step
-LEAPS = (-2.5, 2.5)  # in a log scale, tried once: a term that is shrunk to nothing can be a local peak
+LEAPS = (-2.5, 2.5)  # in a log scale: a term that is shrunk to nothing can be a local peak
 NEAR_PEAK = 1.0  # nats
 # The exploration, in normal scores of θ.
 REACH, WIDENING = 3.0, 1.4  # of its points along each scale, and of those at random
@@ -104,8 +104,13 @@ class Nested(FamilyUpdate):
             if not self.fits.log_density - before.max() > NEAR_PEAK * self.profile.slack:
                 break
         self.converged = not (self.size and self.fits.log_density.isfinite())
-        if self.effort.leaps and not self.converged:
-            self._add(self.fits.scales + torch.cat([leap * torch.eye(self.size) for leap in LEAPS]))
+        leaps = torch.cat([leap * torch.eye(self.size) for leap in LEAPS])
+        for _ in range(MOST_LEAPS if self.effort.leaps and not self.converged else 0):
+            self.fits = start = self._best()
+            self._add(start.scales + leaps)
+            if not self.fits.log_density.max() > start.log_density + NEAR_PEAK:
+                break
+            leaps = self._best().scales - start.scales
 
     def _search(self) -> None:
         """A quadratic through points around the best so far, and a line search along its Newton step."""

@@ -19,7 +19,7 @@ from bbvi.families.sparse import Factors, Root
 from bbvi.updates.elimination import Elimination
 from bbvi.updates.sparsity import PROBE_ELEMENTS
 
-MOST_SWEEPS, MEAN_STEPS = 6, 3
+MOST_SWEEPS, MEAN_STEPS = 15, 3
 RATES = (1.0, 0.999, 0.4, 0.05)  # of a step of the precision toward the Hessian, tried in turn
 INFLATION = 1e-4  # of the Hessian's diagonal at the lower rates; more than the error of its differences
 # In nats: the gain of a last sweep, of a step not worth checking, and the loss that chance explains.
