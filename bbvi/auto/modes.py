@@ -83,6 +83,8 @@ class Search:
             frame, known = self.modes[0].frame if self.modes else frame, len(self.found)
             scouts = self._scouts(frame, FEW if plain else LATER if number else FIRST, number)
             peaks = self._new_peaks(frame, scouts)
+            if not number and self._below_its_peak(self.modes[0]):
+                self._refit_first()
             self._fit_each(peaks)
             rugged = not number and peaks.settled.sum() >= RUGGED * len(scouts)
             if not (rugged or any(mode in self.found[known:] for mode in self._carrying())):
@@ -156,9 +158,7 @@ class Search:
     def _add(self, point: Tensor) -> Mode:
         """The mode that a rough fit reaches from here. It joins the list unless that has one as good."""
         self.fits -= 1
-        if (first := self.modes[0]).elbo == -math.inf:  # its q may straddle two modes, or be unfinished
-            refits = self._mode(first.frame), self._mode(self._narrow(first.peak.points[0]))
-            self.modes[0] = replace(max(refits, key=lambda mode: mode.elbo), copies=first.copies)
+        self._refit_first()
         mode = self._mode(self._start(point))
         twins = [old for old in self.modes if not self._distinct(old, mode)]
         if all(mode.elbo > old.elbo + BETTER for old in twins):
@@ -166,6 +166,17 @@ class Search:
             self.modes.sort(key=lambda mode: -mode.elbo)
             self.found += [mode] if all(mode.elbo > old.elbo + NEGLIGIBLE for old in twins) else []
         return mode
+
+    def _refit_first(self) -> None:
+        """Its q may straddle two modes, sit on a saddle, or be unfinished."""
+        if (first := self.modes[0]).elbo == -math.inf:
+            refits = self._mode(first.frame), self._mode(self._narrow(first.peak.points[0]))
+            self.modes[0] = replace(max(refits, key=lambda mode: mode.elbo), copies=first.copies)
+
+    def _below_its_peak(self, mode: Mode) -> bool:
+        """Whether q's mean is lower than even a skewed posterior explains."""
+        found = self.scouted(mode.frame.loc[None], {}, Request(isolate=True))
+        return bool(mode.peak.heights - found.prior - found.likelihood > NEGLIGIBLE + len(mode.frame.loc))
 
     def _align(self, mode: Mode, copies: Peaks) -> None:
         """Of a mode's copies, the one nearest the best mode is likeliest to share its labels."""

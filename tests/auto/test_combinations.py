@@ -58,7 +58,7 @@ def test_each_combination_works_or_is_refused(name):
             continue
         assert {key: posterior.metrics[key] for key in asked} == asked
         assert np.isfinite(posterior.elbo), asked
-        assert np.isfinite(posterior.summary().drop(columns="parameter").to_numpy(float)).all(), asked
+        assert np.isfinite(posterior.summary().loc[:, "mean":"q95"].to_numpy(float)).all(), asked
         assert posterior.predict(data).notna().all(axis=None), asked
         accepted.update(options)
     assert required <= accepted

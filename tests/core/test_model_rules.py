@@ -171,7 +171,7 @@ def test_columns_arrive_typed_and_a_gap_in_an_unused_one_costs_no_row():
         posterior.predict(pd.DataFrame({"kind": ["c"], "x": 1}))
 
 
-def test_of_a_models_starts_the_best_elbo_wins():
+def test_a_models_starts_are_weighted_by_their_evidence():
     class TwoModes:
         def __call__(self, latent, batch):
             value = latent("z", bbvi.Flat())
@@ -181,15 +181,19 @@ def test_of_a_models_starts_the_best_elbo_wins():
         def starts(self, data, generator):
             yield from ({"z": -30.0}, {"z": 33.0})
 
-    assert bbvi.fit(TwoModes(), {"y": Y}).mean["z"].item() == pytest.approx(30, abs=0.1)
+    exact = 30 * np.tanh(3 / 2)  # the masses are 1 and exp(−3)
+    assert bbvi.fit(TwoModes(), {"y": Y}).mean["z"].item() == pytest.approx(exact, abs=0.1)
 
 
-def test_factors_that_start_at_zero_leave_their_saddle():
+@pytest.mark.parametrize("seed", range(4))
+def test_factors_that_start_at_zero_leave_their_saddle(seed):
     def model(latent, batch):
         left, right = (latent(name, Normal(torch.zeros(2), 3.0)) for name in ("left", "right"))
         return Normal(left * right, 0.1)
 
-    draws = bbvi.fit(model, {"y": np.full((5, 2), 4.0)}, observed="y", family="full_rank").sample(500)
+    draws = bbvi.fit(model, {"y": np.full((5, 2), 4.0)}, observed="y", family="full_rank", seed=seed).sample(
+        500
+    )
     assert (draws["left"] * draws["right"]).mean(0).tolist() == pytest.approx([4, 4], abs=0.1)
 
 

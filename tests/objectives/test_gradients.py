@@ -248,7 +248,7 @@ def test_quick_products_match_torchs(reduced, tolerance):
 @given(st.integers(1, 3), st.integers(1, 40), st.integers(1, 40))
 def test_convolutions_take_and_give_any_size_of_image(channels, height, width):
     image = [channels, height, width]
-    pixels = upward([2], image, channels_last=False)(torch.zeros(1, 2))
+    pixels = upward([2], image, interleaved=False)(torch.zeros(1, 2))
     assert pixels.shape == (1, math.prod(image))
     assert downward(image, [5])(pixels).shape == (1, 5)
 
