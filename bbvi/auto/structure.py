@@ -103,16 +103,17 @@ def _guesses(target: Target, frame: Gaussian) -> Tensor:
 
 def _starts(target: Target, frame: Gaussian, scales: Tensor, inner: Tensor, elimination: Elimination) -> Fits:
     locs, sd = _guesses(target, frame), frame.conditional_sd()[inner]
-    sds = torch.stack([sd, NUDGE * sd])
+    locs = torch.cat([locs, locs[1:].index_fill(1, scales, 0.0)])  # a vague prior's scale can be far too wide
+    sds = torch.stack([sd, NUDGE * sd, NUDGE * sd])
     factors = Factors(
         locs[:, inner],
         sds.log(),
-        torch.zeros(2, len(elimination.levels.rows)),
-        torch.zeros(2, *elimination.supports.shape),
-        torch.eye(*elimination.core).repeat(2, 1, 1),
+        torch.zeros(len(locs), len(elimination.levels.rows)),
+        torch.zeros(len(locs), *elimination.supports.shape),
+        torch.eye(*elimination.core).repeat(len(locs), 1, 1),
     )
     precisions = sds[:, elimination.rows] ** -2 * (elimination.rows == elimination.columns)
-    return Fits(locs[:, scales], torch.full((2,), -math.inf), precisions, factors)
+    return Fits(locs[:, scales], torch.full((len(locs),), -math.inf), precisions, factors)
 
 
 def _noise(draws: int, size: int, random: torch.Generator) -> Tensor:
