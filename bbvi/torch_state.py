@@ -86,3 +86,8 @@ def reseed(*keys: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def resolves(log_density: float, dtype: torch.dtype) -> bool:
+    """Whether rounding leaves a log density good to a nat."""
+    return abs(log_density) * torch.finfo(dtype).eps < 1

@@ -19,7 +19,7 @@ from bbvi.errors import InputError
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
 from bbvi.objectives.estimator import Estimator
-from bbvi.torch_state import generator
+from bbvi.torch_state import generator, resolves
 
 WIDTHS = (1e-1, 1e-2, 1e-3, 1e-5, 1e-8)  # tried for q's first sd
 # Of a symmetric start: in prior sds, and the most that one of those counts for.
@@ -63,11 +63,10 @@ def candidates(
             else [at(default)]
         )
         starts = [max(starts, key=lambda start: start[0])] if alone else starts
-    for attempt in range(RESCUES):
-        if starts := [start for start in starts if start[0] > -math.inf]:
-            break
-        starts = [at(default, (attempt + 1) / 4)]
-    else:
+    if not any(resolves(bound, torch.float64) for bound, _ in starts):  # at or near overflow
+        shaken = [at(default, (attempt + 1) / 4) for attempt in range(RESCUES)]
+        starts = [max(starts + shaken, key=lambda start: start[0])]
+    if not (starts := [start for start in starts if start[0] > -math.inf]):
         labels = {site.name: default.start[site.name] for site in target.discrete}
         inputs = {site.name: default.start[site.name] for site in layout.globals + layout.locals}
         raise failure(joint, target.data, inputs | labels, target.batch_size)

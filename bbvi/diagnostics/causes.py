@@ -13,6 +13,11 @@ MOST_NAMED = 3
 
 
 def of_weights(importance: Importance) -> str:
+    if not importance.resolved:
+        return (
+            f"The log density, {importance.elbo:.2g}, is so far from zero that rounding hides its shape. "
+            "The likely cause is a column on a very large scale: centre and scale it."
+        )
     if importance.even:
         return (
             f"q is close to the posterior, but its {len(importance.weights)} draws are too few for quantiles."

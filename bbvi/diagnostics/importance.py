@@ -16,6 +16,7 @@ from bbvi.diagnostics import limits
 from bbvi.diagnostics.psis import khat_limit, smoothed_weights
 from bbvi.families.family import Family, Noise
 from bbvi.objectives.estimator import log_ratios
+from bbvi.torch_state import resolves
 
 TAIL_DRAWS, TAIL_SPAN = 64, 1.5  # the span is in log radius
 
@@ -44,14 +45,19 @@ class Importance:
         return self.effective_draws / len(self.weights)
 
     @property
+    def resolved(self) -> bool:
+        """Log ratios that are rounded by a nat or more give even weights whatever q is."""
+        return resolves(self.log_ratios.median().item(), self.log_ratios.dtype)
+
+    @property
     def even(self) -> bool:
-        return self.efficiency > limits.EVEN_EFFICIENCY
+        return self.resolved and self.efficiency > limits.EVEN_EFFICIENCY
 
     @property
     def usable(self) -> bool:
         """Whether the weights can correct q."""
         converges = self.even or self.khat < khat_limit(len(self.weights))
-        return converges and self.effective_draws >= limits.LEAST_ESS
+        return self.resolved and converges and self.effective_draws >= limits.LEAST_ESS
 
     @property
     def safe(self) -> bool:

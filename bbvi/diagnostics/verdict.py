@@ -70,7 +70,7 @@ class Examiner:
         weighed, size = self._weighed(importance), self.target.layout.size
         elements = size + sum(logits[..., 0].numel() for logits in self.family.logits.values())
         hopeless = not importance.usable and importance.log_ratios.var() > limits.HOPELESS_VARIANCE * elements
-        if not elements or self._suffices(importance) or (hopeless and not correct):
+        if not (elements and importance.resolved) or self._suffices(importance) or (hopeless and not correct):
             return weighed
         budget = self.effort * (limits.BUDGET if correct or weighed.reliable else limits.CHECKING_BUDGET)
         pullback = Pullback(self.target, self.family, self.random)

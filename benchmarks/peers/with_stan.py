@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -41,14 +43,19 @@ def pathfinder(program: Path, data: dict) -> tuple[dict[str, np.ndarray], float]
 
 
 def _run(program: Path, data: dict, method: list[str], runs: int) -> tuple[dict[str, np.ndarray], float]:
-    """Each element's draws, named as in `x[1,2]`, and the CPU seconds of all the runs."""
+    """Each element's draws, named as in `x[1,2]`, and the seconds of all the runs, one to a core."""
     with tempfile.TemporaryDirectory() as folder:
         (given := Path(folder, "data.json")).write_text(json.dumps(data))
-        before, outputs = os.times(), [Path(folder, f"{run}.csv") for run in range(runs)]
-        for seed, output in enumerate(outputs, start=1):
+        outputs = [Path(folder, f"{run}.csv") for run in range(runs)]
+
+        def sample(seed: int, output: Path) -> None:
             options = ["data", f"file={given}", "output", f"file={output}", "random", f"seed={seed}"]
             subprocess.run([program, *method, *options], check=True, capture_output=True)
-        seconds = sum(os.times()[2:4]) - sum(before[2:4])
+
+        start = time.perf_counter()
+        with ThreadPoolExecutor(os.cpu_count()) as cores:
+            list(cores.map(sample, range(1, runs + 1), outputs))
+        seconds = time.perf_counter() - start
         draws = pd.concat(pd.read_csv(output, comment="#") for output in outputs)
     names = {
         name: name.replace(".", "[", 1).replace(".", ",") + "]" if "." in name else name for name in draws

@@ -1,6 +1,6 @@
 """Hierarchies, item responses, splines, a hidden Markov model and a spatial field, beside compiled Stan.
 
-Times are CPU seconds: bbvi's whole fit, and all four of NUTS's chains without compiling. The error is the
+Times are bbvi's whole fit, and NUTS's four chains on all cores without compiling. The error is the
 worst element's max(|Δ median| / w, |log w ratio|), where w is half the central 68% interval.
 """
 
@@ -71,9 +71,9 @@ def bbvi_row(job: Job, seeds: int) -> dict:
     model, columns, observed = getattr(structured_models, job.name)(SimpleNamespace(**tensors))
     seconds, errors, reliable = [], [], 0
     for seed in range(seeds):
-        start = time.process_time()
+        start = time.perf_counter()
         posterior = bbvi.fit(model, columns, observed=observed, seed=seed)
-        seconds.append(time.process_time() - start)
+        seconds.append(time.perf_counter() - start)
         errors.append(job.error(_elements(posterior.sample(DRAWS))))
         reliable += bool(posterior.reliable)
     found = {"seconds": median(seconds), "error": max(errors), "reliable": f"{reliable} of {seeds}"}

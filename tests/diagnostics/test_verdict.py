@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import Binomial, Categorical, HalfCauchy, Normal, Poisson
+from torch.distributions import Binomial, Categorical, HalfCauchy, HalfNormal, Normal, Poisson
 
 import bbvi
 from bbvi.core.joint import Joint
@@ -156,3 +156,29 @@ def test_a_capped_run_is_not_converged():
     posterior = bbvi.fit_density(lambda z: (5 * z - z.exp()).sum(), 2, max_steps=1)
     assert not posterior.converged
     assert "max_steps" in posterior.advice[0]
+
+
+@pytest.mark.parametrize("unit", [30.0, 1e6])
+def test_a_start_at_or_near_overflow_still_gives_the_exact_posterior(unit):
+    x = np.linspace(-3, 3, 100)
+    y = np.random.default_rng(0).poisson(np.exp(x))
+
+    def model(latent, batch):
+        return Poisson((latent("slope", HalfNormal(1.0)) * batch["x"]).exp())
+
+    posterior = bbvi.fit(model, {"x": unit * x, "y": y}, observed="y")
+    grid = np.linspace(0.5, 1.5, 2001)
+    log_density = stats.poisson.logpmf(y, np.exp(grid[:, None] * x)).sum(1) - (grid / unit) ** 2 / 2
+    weights = np.exp(log_density - log_density.max())
+    mean = np.average(grid, weights=weights)
+    sd = np.average((grid - mean) ** 2, weights=weights) ** 0.5
+    draws = unit * posterior.sample(4000, seed=0)["slope"]
+    assert posterior.reliable
+    assert draws.mean() == pytest.approx(mean, abs=0.1 * sd)
+    assert draws.std() == pytest.approx(sd, rel=0.1)
+
+
+def test_weights_that_are_even_by_rounding_are_not_trusted():
+    posterior = bbvi.fit_density(lambda z: -(z - 5).square().sum() - 1e30, 1)
+    assert not posterior.reliable
+    assert "rounding hides" in " ".join(posterior.advice)

@@ -209,7 +209,7 @@ def test_words_for_missing_hold_for_new_rows(tmp_path):
     assert bbvi.load(tmp_path / "run").predict(file)["cluster"].isna().tolist() == [False] * 90 + [True]
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT))
+@pytest.mark.parametrize("version", range(1, checkpoint.FORMAT + 1))
 def test_a_folder_of_each_format_opens_and_resumes(version):
     folder = Path(make_run.__file__).parent / f"format_{version}"
     posterior = bbvi.load(folder)
