@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pytorch_lightning as pl
 from pytorch_lightning.plugins.environments import ClusterEnvironment
 from torch import Tensor
 
@@ -25,7 +27,7 @@ from bbvi.training.load import describe_posterior
 from bbvi.training.module import Burst, ELBOModule
 from bbvi.training.own_copy import MODEL_KEYWORDS
 from bbvi.training.plain import plain
-from bbvi.training.trainer import as_list, build, check_options, check_precision, contained
+from bbvi.training.trainer import as_list, build, check_options, check_precision, contained, holds
 
 BURST_SECONDS = 0.05
 STEPWISE = {"callbacks", "min_epochs", "min_steps", "gradient_clip_val", "accumulate_grad_batches"}
@@ -116,14 +118,20 @@ class Job:
     verbose: bool
 
     def __call__(self, options: dict[str, Any], cluster: ClusterEnvironment | None) -> Posterior:
-        trainer = build({**options, "callbacks": as_list(options.get("callbacks"))}, cluster)
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        def built(**changes: str) -> pl.Trainer:
+            return build({**options, "callbacks": as_list(options.get("callbacks")), **changes}, cluster)
+
+        trainer = built()
         leads, folder = trainer.is_global_zero, self.folder
         with ExitStack() as stack:
             if folder and leads:
                 stack.enter_context(folder.claimed())
             module = self._module()
             check_precision(options, module.model.dtype)
+            if options.get("accelerator") == "auto" and not holds(trainer, module.model.dtype):
+                logging.getLogger("bbvi").warning("Fitting on the CPU: Apple's GPUs have no float64.")
+                trainer = built(accelerator="cpu")
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
             module.session.history.every = options.get("log_every_n_steps")
             if folder:
                 saver = Checkpoints(

@@ -30,7 +30,7 @@ from bbvi.training import curves, loaders, recipe, saving
 from bbvi.training.own_copy import MODEL_KEYWORDS, own_copy, own_guide
 from bbvi.training.plain import plain
 from bbvi.training.session import Session
-from bbvi.training.trainer import ShardStrategy
+from bbvi.training.trainer import ShardStrategy, holds
 from bbvi.updates.base import Curves
 from bbvi.updates.gradient import Gradient
 
@@ -127,6 +127,8 @@ class Hooks(Base):
 
     def setup(self, stage: str) -> None:
         trainer, session = self.trainer, self.session
+        if not holds(trainer, self.model.dtype):
+            raise InputError("Apple's GPUs lack this model's float64: set the Trainer's accelerator to cpu.")
         vars(self).pop("val_dataloader", None)
         moves = session.device != trainer.strategy.root_device
         if session.begun and (stage == "fit" or moves):  # a further run goes on

@@ -70,6 +70,11 @@ def check_precision(options: dict[str, Any], dtype: torch.dtype) -> None:
         raise InputError("trainer.precision has no effect here: this model runs in 64 bits.")
 
 
+def holds(trainer: pl.Trainer, dtype: torch.dtype) -> bool:
+    """Apple's GPUs have no float64."""
+    return dtype != torch.float64 or trainer.strategy.root_device.type != "mps"
+
+
 def build(options: dict[str, Any], cluster: ClusterEnvironment | None = None) -> pl.Trainer:
     """A Trainer for this process alone, or for its place in a ``cluster``."""
     saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in options.get("callbacks", ()))
