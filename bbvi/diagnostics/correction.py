@@ -109,6 +109,9 @@ def rounds(
         short = short if found.reliable else found.mixing.least_ess / found.ess
         growth = min(max(MARGIN * short, LEAST_GROWTH), MOST_GROWTH)
         more = math.ceil(chains.sampled * (growth - 1))
+        if found.sound and not found.reliable:  # chains that are on course may finish past their budget
+            overtime = affordable(limits.OVERTIME * budget)
+            left = overtime if chains.sampled * (short - 1) <= overtime else left
         if min(more, left) < chains.sampled * (LEAST_GROWTH - 1):
             return
         chains.sample(min(more, left))

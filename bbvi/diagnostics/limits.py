@@ -31,6 +31,7 @@ HOPELESS_VARIANCE = 1.0  # of the log ratios, for each latent: as if each one's 
 AIMED_ESS = 1000  # of the median element, and half as many of the worst: errors then stay within 0.15 to 0.2
 AIMED_ESS_A_CHAIN = 6  # cheap models run many chains, each of which should forget its start several times
 BUDGET = 15.0  # to become reliable
+OVERTIME = 4.0  # times that, for chains whose ESS so far shows that it will be enough
 POLISHING_BUDGET = 1.5  # to go on from there towards the aims
 CHECKING_BUDGET = 2.0  # where they may not replace the draws
 WEIGHING_BUDGET = 1.0  # for q's first draws

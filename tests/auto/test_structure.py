@@ -99,7 +99,7 @@ def test_the_map_has_the_log_determinant_that_it_states(monkeypatch):
     made, nested = [], structure.nested
     monkeypatch.setattr(structure, "nested", lambda *given: made.append(nested(*given)) or made[-1])
     bbvi.fit(walk_with_soft_sum, {"y": WALK}, observed="y", seed=0)
-    family = made[0].family.continuous
+    family = made[-1].family.continuous  # it is made again if the search for modes moves q
     assert family.basis.ties.shape[1] == 1
     assert len(family.levels.rows) < 4 * LENGTH
     with scope(torch.float64), torch.enable_grad():
