@@ -14,6 +14,7 @@ from bbvi.core.joint import Joint
 from bbvi.core.target import Target
 from bbvi.data.dataset import Dataset
 from bbvi.data.table import Table
+from bbvi.diagnostics import limits
 from bbvi.diagnostics.verdict import Examiner
 from bbvi.families.family import Family
 from bbvi.families.gaussian import Gaussian, Structure
@@ -182,3 +183,18 @@ def test_weights_that_are_even_by_rounding_are_not_trusted():
     posterior = bbvi.fit_density(lambda z: -(z - 5).square().sum() - 1e30, 1)
     assert not posterior.reliable
     assert "rounding hides" in " ".join(posterior.advice)
+
+
+def test_chains_that_are_on_course_finish_past_their_budget(monkeypatch):
+    def reliable_fits():
+        fits = (
+            bbvi.fit_density(lambda z: -(z[0] ** 2 + (z[1] - z[0] ** 2) ** 2) / 2, 2, seed=k)
+            for k in range(3)
+        )
+        return sum(fit.reliable for fit in fits)
+
+    monkeypatch.setattr(limits, "LEAST_ESS", 2000)
+    monkeypatch.setattr(limits, "BUDGET", 0.3)
+    with_overtime = reliable_fits()
+    monkeypatch.setattr(limits, "OVERTIME", 1.0)
+    assert with_overtime > reliable_fits()
